@@ -1,11 +1,16 @@
 """Static allocation: give buffers with known lifetimes offsets in one arena that is as small as possible."""
 
-from bisect import bisect_left, insort
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-DEFAULT_STEPS = 400_000
+import numpy as np
+
+from optimizer.memory.allocator_problem import Problem
+from optimizer.memory.allocator_strategy import place
+
+DEFAULT_STEPS = 600_000
+MAX_TOTAL_SIZE = 1 << 60
 
 
 class Buffer(NamedTuple):
@@ -31,44 +36,59 @@ def lower_bound(buffers: Sequence[Buffer]) -> int:
 
 
 def allocate(buffers: Sequence[Buffer], alignment: int = 1, steps: int = DEFAULT_STEPS) -> Allocation:
-    """Place the buffers, with sizes rounded up to `alignment`."""
-    padded = [Buffer(start, end, -(-size // alignment) * alignment) for start, end, size in buffers]
-    offsets = [0] * len(padded)
-    live: list[tuple[int, int]] = []
-    for ends, index in _events(padded):
-        size = padded[index].size
-        if ends:
-            live.remove((offsets[index], offsets[index] + size))
-            continue
-        for low, high in live:
-            if low - offsets[index] >= size:
-                break
-            offsets[index] = high
-        insort(live, (offsets[index], offsets[index] + size))
-    arena = max((offset + buffer.size for offset, buffer in zip(offsets, padded, strict=True)), default=0)
-    return Allocation(offsets, arena, lower_bound(padded))
+    """Place the buffers, with sizes rounded up to `alignment`. The same arguments always give the same result.
+
+    A greedy placement is kept if it meets the lower bound. Otherwise a search improves on it for up to about `steps`
+    steps (the attempt under way is finished), and for far fewer if the gap is narrow or the buffers are many.
+    With `steps=0` there is no search. A buffer with no bytes or no lifetime gets offset 0.
+    """
+    if alignment < 1:
+        raise ValueError(f"the alignment must be at least 1, not {alignment}")
+    for index, (start, end, size) in enumerate(buffers):
+        if size < 0 or end < start:
+            raise ValueError(f"buffer {index} has a negative size or lifetime: {size} bytes over [{start}, {end})")
+    occupying = [index for index, (start, end, size) in enumerate(buffers) if size and start < end]
+    if not occupying:
+        return Allocation([0] * len(buffers), 0, 0)
+    occupying.sort(key=lambda index: buffers[index].start)
+    padded = [-(-buffers[index].size // alignment) * alignment for index in occupying]
+    if sum(padded) > MAX_TOTAL_SIZE:
+        raise ValueError(f"the buffers add up to {sum(padded)} bytes; the limit is {MAX_TOTAL_SIZE}")
+
+    problem = Problem(
+        starts=np.array([buffers[index].start for index in occupying], dtype=np.int64),
+        ends=np.array([buffers[index].end for index in occupying], dtype=np.int64),
+        sizes=np.array(padded, dtype=np.int64),
+    )
+    placement = place(problem, steps)
+    offsets = np.zeros(len(buffers), dtype=np.int64)
+    offsets[occupying] = placement
+    return Allocation(offsets.tolist(), problem.height(placement), problem.lower_bound)
 
 
 def find_overlap(buffers: Sequence[Buffer], offsets: Sequence[int]) -> tuple[int, int] | None:
     """Return the indices of two buffers that share a byte while both are live, or None."""
-    live: list[tuple[int, int]] = []
+    if len(offsets) != len(buffers):
+        raise ValueError(f"there are {len(buffers)} buffers but {len(offsets)} offsets")
+    by_offset = sorted(range(len(buffers)), key=offsets.__getitem__)
+    rank_of = {index: rank for rank, index in enumerate(by_offset)}
+    live = bytearray(len(buffers))
     for ends, index in _events(buffers):
-        offset = offsets[index]
-        position = bisect_left(live, (offset, index))
+        rank = rank_of[index]
+        live[rank] = not ends
         if ends:
-            del live[position]
             continue
-        # The live buffers are disjoint and sorted, so only the two neighbours can collide.
-        for other_offset, other in live[max(position - 1, 0) : position + 1]:
-            if other_offset < offset + buffers[index].size and offset < other_offset + buffers[other].size:
-                return min(index, other), max(index, other)
-        live.insert(position, (offset, index))
+        # The buffers that were already live are disjoint, so only the nearest one on each side can collide.
+        for below, above in (live.rfind(1, 0, rank), rank), (rank, live.find(1, rank + 1)):
+            lower, upper = by_offset[below], by_offset[above]
+            if below >= 0 and above >= 0 and offsets[lower] + buffers[lower].size > offsets[upper]:
+                return min(lower, upper), max(lower, upper)
     return None
 
 
 def _events(buffers: Sequence[Buffer]) -> list[tuple[bool, int]]:
     """List (ends, index) in time order, ends before starts, for the buffers that occupy any memory."""
-    events = []
+    events: list[tuple[int, bool, int]] = []
     for index, (start, end, size) in enumerate(buffers):
         if size > 0 and start < end:
             events += (start, True, index), (end, False, index)
