@@ -1,0 +1,60 @@
+"""The ways in which a job can fail, each with its exit code."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optimizer.graph.ir import Node
+
+
+class OptError(Exception):
+    """A failure that one message explains. `report` holds what was learnt before it."""
+
+    exit_code = 2
+    report: dict[str, Any] | None = None
+
+
+class UsageError(OptError):
+    """An option, profile or output path cannot be used."""
+
+
+class ModelError(OptError):
+    """A model cannot be read, or is not valid."""
+
+
+class MismatchError(OptError):
+    """The result computes something other than the original."""
+
+    exit_code = 1
+
+
+class InconclusiveError(OptError):
+    """Equivalence could not be established."""
+
+    exit_code = 3
+
+
+class LimitError(OptError):
+    """The memory budget or a limit of the target cannot be met."""
+
+    exit_code = 4
+
+
+class Refusal(Exception):
+    """A pattern matched, but a condition of its rewrite cannot be proven. The node is left as it is."""
+
+    def __init__(self, reason: str, node: "Node | None" = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.node = node
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """The error for a mistyped name, with the nearest known one."""
+    from difflib import get_close_matches
+
+    choices = sorted(set(known))
+    if nearest := get_close_matches(name, choices, n=1):
+        return UsageError(f"unknown {kind} '{name}'; did you mean '{nearest[0]}'?")
+    listed = ", ".join(choices[:12]) + (", ..." if len(choices) > 12 else "")
+    return UsageError(f"unknown {kind} '{name}'; " + (f"choose from {listed}" if choices else "there are none"))

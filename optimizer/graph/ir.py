@@ -1,0 +1,290 @@
+"""A small IR over the onnx protobufs. What it does not model stays in the protobuf and is written back as it was.
+
+Once a model is loaded, only `optimizer.rewrite.apply` changes its structure, and only inference its shapes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, ValueInfoProto
+
+from optimizer.graph.attributes import decode_attribute
+from optimizer.graph.blobs import BlobTable
+from optimizer.graph.dims import Dim, Shape
+from optimizer.graph.names import Names
+from optimizer.graph.order import sorted_nodes
+from optimizer.graph.schemas import attribute_defaults
+from optimizer.graph.tensor import Tensor, byte_size
+
+SINK = "<outputs>"
+"""The op of the pseudo-node that reads a graph's outputs, so that being an output counts as a use."""
+
+MARK_PREFIX = "opt-mark/1 "
+"""Starts the line of a node's doc_string that holds its mark. Every IR version has that field."""
+
+
+class Value:
+    """A graph input, an initializer or a node's output, with what has been proven about it."""
+
+    __slots__ = ("const", "container", "data", "dtype", "graph", "name", "producer", "shape", "uses")
+
+    def __init__(self, name: str, graph: Graph, producer: Node | None = None) -> None:
+        self.name = name
+        self.graph = graph
+        self.producer = producer
+        self.uses: dict[tuple[Node, int], None] = {}
+        """Each reader and input position, in subgraphs too. An ordered set."""
+        self.dtype = 0
+        """A TensorProto data type; 0 if unknown or not a tensor."""
+        self.shape: Shape | None = None
+        self.const: Tensor | None = None
+        """Set for Constant nodes and for initializers that the caller cannot override."""
+        self.data: tuple[Dim, ...] | None = None
+        """The flattened elements of a small integer tensor that is computed from shapes."""
+        self.container: TypeProto | None = None
+        """The type of a sequence, optional, map or sparse tensor."""
+
+    def hold(self, tensor: Tensor) -> None:
+        self.const, self.dtype, self.shape = tensor, tensor.dtype, tensor.shape
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        if self.shape is None or not all(isinstance(dim, int) for dim in self.shape):
+            return None
+        return cast("tuple[int, ...]", self.shape)
+
+    @property
+    def nbytes(self) -> int | None:
+        shape = self.static_shape
+        return None if shape is None or not self.dtype else byte_size(self.dtype, math.prod(shape))
+
+    @property
+    def readers(self) -> list[Node]:
+        """The nodes that read this value, once each. A graph's sink is one of them if the value is an output."""
+        return list({node: None for node, _ in self.uses})
+
+    @property
+    def only_reader(self) -> Node | None:
+        """The one node that reads this value, if it is in the same graph and the value is no output."""
+        uses = iter(self.uses)
+        reader, _ = next(uses, (None, 0))
+        if reader is None or reader.op == SINK or reader.graph is not self.graph:
+            return None
+        return reader if all(node is reader for node, _ in uses) else None
+
+    @property
+    def is_input(self) -> bool:
+        return self in self.graph.inputs
+
+    @property
+    def is_output(self) -> bool:
+        sink = self.graph.sink
+        if len(sink.inputs) < len(self.uses):
+            return self in sink.inputs
+        return any(node is sink for node, _ in self.uses)
+
+    def made_by(self, *ops: str) -> Node | None:
+        """The producer, if it is one of `ops`."""
+        return self.producer if self.producer is not None and self.producer.op in ops else None
+
+    def __repr__(self) -> str:
+        return f"<Value {self.name} {self.shape}>"
+
+
+class Node:
+    """One op. Its attributes and outputs never change; `apply` redirects its inputs."""
+
+    __slots__ = (
+        "_attrs",
+        "alive",
+        "first_inputs",
+        "graph",
+        "inputs",
+        "name",
+        "op",
+        "outputs",
+        "position",
+        "proto",
+        "stale",
+        "subgraphs",
+    )
+
+    def __init__(self, op: str, proto: NodeProto, graph: Graph, inputs: Sequence[Value | None]) -> None:
+        self.op = op
+        """The op type, as `domain::Type` outside the standard domain."""
+        self.proto = proto
+        """Holds the attributes and metadata. The names and subgraphs in it are out of date."""
+        self.name = proto.name
+        self.graph = graph
+        self.inputs = list(inputs)
+        self.first_inputs = tuple(inputs)
+        """The inputs that the node was made with, through which any past value can still be computed."""
+        self.outputs: list[Value] = []
+        """An output that the node leaves out is a value with an empty name."""
+        self.subgraphs: tuple[Graph, ...] = ()
+        """In the order of their attributes."""
+        self.alive = False
+        self.stale = False
+        """Whether more has been learnt about an input since the outputs were inferred."""
+        self.position = 0
+        self._attrs: dict[str, Any] | None = None
+
+    @property
+    def model(self) -> Model:
+        return self.graph.model
+
+    @property
+    def opset(self) -> int:
+        """The version of the standard domain."""
+        return self.graph.model.opset
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def label(self) -> str:
+        """What to call the node in a message."""
+        return self.name or next((value.name for value in self.outputs if value.name), self.op)
+
+    @property
+    def mark(self) -> str | None:
+        """Why a lowering pass made this node. Other passes keep marked nodes."""
+        _, found, rest = self.proto.doc_string.partition(MARK_PREFIX)
+        return rest.partition("\n")[0] if found else None
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The attributes that are spelt out."""
+        if self._attrs is None:
+            blobs, subgraphs = self.model.blobs, iter(self.subgraphs)
+            self._attrs = {}
+            for attribute in self.proto.attribute:
+                value: Any
+                if attribute.type == AttributeProto.GRAPH:
+                    value = next(subgraphs)
+                elif attribute.type == AttributeProto.GRAPHS:
+                    value = tuple(next(subgraphs) for _ in attribute.graphs)
+                else:
+                    value = decode_attribute(attribute, blobs)
+                self._attrs[attribute.name] = value
+        return self._attrs
+
+    def attr(self, name: str, fallback: Any = None) -> Any:
+        """An attribute, else its default at the model's opset, else `fallback`."""
+        value = self.attrs.get(name)
+        return attribute_defaults(self.op, self.opset).get(name, fallback) if value is None else value
+
+    def input(self, index: int = 0) -> Value:
+        """A required input."""
+        value = self.inputs[index]
+        assert value is not None, f"{self.label} lacks input {index}"
+        return value
+
+    def optional_input(self, index: int) -> Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def reads(self) -> list[Value]:
+        """The inputs that are present, then the outer values that subgraphs capture. May hold repeats."""
+        values = [value for value in self.inputs if value is not None]
+        for subgraph in self.subgraphs:
+            for node in (*subgraph.members, subgraph.sink):
+                values += [value for value in node.reads() if value.graph is not subgraph]
+        return values
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.label}>"
+
+
+class Graph:
+    def __init__(self, model: Model, proto: GraphProto, owner: Node | None = None) -> None:
+        self.model = model
+        self.proto = proto
+        """Holds the name and metadata. Its nodes, initializers and interface are out of date."""
+        self.owner = owner
+        self.inputs: dict[Value, ValueInfoProto] = {}
+        self.initializers: dict[Value, Tensor | SparseTensorProto] = {}
+        self.output_infos: list[ValueInfoProto] = []
+        self.value_infos: dict[str, ValueInfoProto] = {}
+        """Types that the file declares for inner values. They may be stale, so they prove nothing."""
+        self.sink = Node(SINK, NodeProto(), self, ())
+        self.members: dict[Node, None] = {}
+        """The nodes, in no meaningful order."""
+        self._order: list[Node] | None = None
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes in execution order. Linear in the graph's size after a change, so not for use in node rules."""
+        if self._order is None:
+            self._order = sorted_nodes(self.members)
+            for position, node in enumerate(self._order):
+                node.position = position
+        return self._order
+
+    def forget_order(self) -> None:
+        self._order = None
+
+    @property
+    def outputs(self) -> list[Value]:
+        return cast("list[Value]", self.sink.inputs)
+
+    @property
+    def required_inputs(self) -> list[Value]:
+        """The inputs that have no default."""
+        return [value for value in self.inputs if value not in self.initializers]
+
+    def walk(self) -> list[Node]:
+        """Every node, each followed by the nodes of its subgraphs."""
+        nodes = []
+        for node in self.nodes:
+            nodes.append(node)
+            for subgraph in node.subgraphs:
+                nodes += subgraph.walk()
+        return nodes
+
+    def graphs(self) -> Iterator[Graph]:
+        """This graph and all those nested in it, outer ones first."""
+        yield self
+        for node in self.nodes:
+            for subgraph in node.subgraphs:
+                yield from subgraph.graphs()
+
+    def values(self) -> Iterator[Value]:
+        """The values that this graph itself defines."""
+        yield from self.required_inputs
+        yield from self.initializers
+        for node in self.nodes:
+            yield from (value for value in node.outputs if value.name)
+
+
+class Model:
+    graph: Graph
+
+    def __init__(self, header: ModelProto, blobs: BlobTable) -> None:
+        self.header = header
+        """Everything but the graph: opsets, functions, metadata."""
+        self.blobs = blobs
+        self.opset = next((entry.version for entry in header.opset_import if entry.domain in ("", "ai.onnx")), 0)
+        self.value_names = Names()
+        self.node_names = Names()
+        self.changed = False
+        self.has_marks = False
+
+    @property
+    def ir_version(self) -> int:
+        return self.header.ir_version
+
+    @property
+    def opsets(self) -> dict[str, int]:
+        return {entry.domain: entry.version for entry in self.header.opset_import} | {"": self.opset}
+
+    def count_nodes(self) -> int:
+        """Subgraphs count; Constant nodes do not."""
+        return sum(node.op != "Constant" for node in self.graph.walk())

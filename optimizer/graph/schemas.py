@@ -1,0 +1,49 @@
+"""What onnx's op schemas say, cached."""
+
+from functools import cache
+from typing import Any
+
+from onnx import AttributeProto, TensorProto, defs
+
+from optimizer.graph.attributes import decode_attribute
+from optimizer.graph.blobs import BlobTable
+
+
+@cache
+def find_schema(op_type: str, opset: int, domain: str = "") -> defs.OpSchema | None:
+    try:
+        return defs.get_schema(op_type, opset, domain)
+    except (defs.SchemaError, TypeError):  # TypeError: an opset beyond 32 bits
+        return None
+
+
+@cache
+def attribute_types(op_type: str, opset: int, domain: str = "") -> dict[str, int]:
+    schema = find_schema(op_type, opset, domain)
+    return {name: attribute.type.value for name, attribute in schema.attributes.items()} if schema else {}
+
+
+@cache
+def attribute_defaults(op_type: str, opset: int, domain: str = "") -> dict[str, Any]:
+    schema = find_schema(op_type, opset, domain)
+    defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()} if schema else {}
+    return {name: decode_attribute(default, BlobTable()) for name, default in defaults.items() if default.type}
+
+
+@cache
+def may_have_subgraphs(op_type: str, opset: int, domain: str = "") -> bool:
+    if find_schema(op_type, opset, domain) is None:
+        return True
+    return not {AttributeProto.GRAPH, AttributeProto.GRAPHS}.isdisjoint(
+        attribute_types(op_type, opset, domain).values()
+    )
+
+
+@cache
+def accepts_dtype(op_type: str, opset: int, index: int, dtype: int) -> bool:
+    """Whether a standard op takes a tensor of this type as input `index`."""
+    schema = find_schema(op_type, opset)
+    if schema is None or not schema.inputs:
+        return False
+    formal = schema.inputs[min(index, len(schema.inputs) - 1)]
+    return f"tensor({TensorProto.DataType.Name(dtype).lower()})" in formal.types

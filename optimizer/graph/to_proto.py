@@ -1,0 +1,102 @@
+"""Turning the IR back into protobufs. Large tensors become stubs."""
+
+from typing import NamedTuple
+
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+
+from optimizer.graph.blobs import BlobTable
+from optimizer.graph.from_proto import subgraph_protos, without
+from optimizer.graph.ir import Graph, Model, Node, Value
+from optimizer.graph.tensor import Tensor
+
+_MODELLED_FIELDS = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
+
+
+class Skeleton(NamedTuple):
+    """A model whose large tensors are stubs that refer to `blobs`."""
+
+    proto: ModelProto
+    blobs: BlobTable
+
+
+def model_to_skeleton(model: Model) -> Skeleton:
+    if model.changed:
+        _rename_shadowing_values(model.graph, [])
+    skeleton = Skeleton(ModelProto(), model.blobs.copy())
+    skeleton.proto.CopyFrom(model.header)
+    write_graph(model.graph, skeleton.proto.graph, skeleton.blobs)
+    return skeleton
+
+
+def write_graph(graph: Graph, proto: GraphProto, blobs: BlobTable) -> None:
+    proto.CopyFrom(without(graph.proto, *_MODELLED_FIELDS))
+    for value, info in graph.inputs.items():
+        _write_info(info, value, proto.input.add())
+    for value, info in zip(graph.outputs, graph.output_infos, strict=True):
+        _write_info(info, value, proto.output.add())
+    for value, stored in graph.initializers.items():
+        if not isinstance(stored, Tensor):
+            proto.sparse_initializer.append(stored)
+            proto.sparse_initializer[-1].values.name = value.name
+        elif _needs_constant_node(value):
+            constant = proto.node.add(op_type="Constant", output=[value.name])
+            stored.write_to(constant.attribute.add(name="value", type=AttributeProto.TENSOR).t, blobs)
+        else:
+            initializer = proto.initializer.add()
+            stored.write_to(initializer, blobs)
+            initializer.name = value.name
+    for node in graph.nodes:
+        write_node(node, proto.node.add(), blobs)
+    proto.value_info.extend(_valid_value_infos(graph) if graph.model.changed else graph.proto.value_info)
+
+
+def write_node(node: Node, proto: NodeProto, blobs: BlobTable) -> None:
+    proto.CopyFrom(node.proto)
+    if node.name:
+        proto.name = node.name
+    proto.input[:] = [value.name if value else "" for value in node.inputs]
+    proto.output[:] = [value.name for value in node.outputs]
+    if node.subgraphs:
+        for subgraph, body in zip(node.subgraphs, subgraph_protos(proto), strict=True):
+            write_graph(subgraph, body, blobs)
+
+
+def _write_info(info: ValueInfoProto, value: Value, proto: ValueInfoProto) -> None:
+    proto.CopyFrom(info)
+    proto.name = value.name
+
+
+def _needs_constant_node(value: Value) -> bool:
+    """Before IR version 4 an initializer has to be an input, and runtimes expect a node behind each output."""
+    model = value.graph.model
+    return model.changed and not value.is_input and (model.ir_version < 4 or value.is_output)
+
+
+def _valid_value_infos(graph: Graph) -> list[ValueInfoProto]:
+    if not graph.value_infos:
+        return []
+    values = {value.name: value for value in graph.values()}
+    return [info for name, info in graph.value_infos.items() if name in values and _agrees(info, values[name])]
+
+
+def _agrees(info: ValueInfoProto, value: Value) -> bool:
+    """A stale declaration that a runtime let pass in the original could stop it from loading the result."""
+    declared = info.type.tensor_type
+    if value.shape is None or not declared.HasField("shape"):
+        return True
+    return len(declared.shape.dim) == len(value.shape) and all(
+        not dim.HasField("dim_value") or dim.dim_value == known or not isinstance(known, int)
+        for dim, known in zip(declared.shape.dim, value.shape, strict=True)
+    )
+
+
+def _rename_shadowing_values(graph: Graph, outer_scopes: list[set[str]]) -> None:
+    """A subgraph may reuse a name that the outer graph defines later, which stops being valid when nodes move."""
+    if outer_scopes:
+        for value in graph.values():
+            if any(value.name in scope for scope in outer_scopes):
+                value.name = graph.model.value_names.fresh(value.name)
+    if subgraphs := [subgraph for node in graph.nodes for subgraph in node.subgraphs]:
+        scopes = [*outer_scopes, {value.name for value in graph.values()}]
+        for subgraph in subgraphs:
+            _rename_shadowing_values(subgraph, scopes)

@@ -1,0 +1,92 @@
+"""The forms in which a skeleton and its blobs can be serialized."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from onnx import ModelProto, TensorProto
+
+from optimizer.errors import ModelError
+from optimizer.graph.blobs import Blob, BlobTable, SourceFile
+from optimizer.graph.to_proto import Skeleton
+from optimizer.io import wire
+from optimizer.io.wire import Piece
+
+MAX_PROTOBUF_BYTES = (1 << 31) - 1
+_MAX_INLINE_INDEX_BYTES = 1 << 16
+
+
+def inline_pieces(skeleton: Skeleton) -> list[Piece]:
+    """One file that holds every tensor."""
+    return _resolve_stubs(skeleton, lambda blob: None)
+
+
+def external_pieces(skeleton: Skeleton, location: str) -> tuple[list[Piece], list[Piece]]:
+    """A model file, and the data file that it knows as `location`."""
+    data: list[Piece] = []
+    size = 0
+
+    def append(blob: Blob) -> tuple[str, int]:
+        nonlocal size
+        padding = -size % (4096 if blob.length >= 1 << 20 else 64)  # lets runtimes map the data
+        data.extend((bytes(padding), blob))
+        size += padding + blob.length
+        return location, size - blob.length
+
+    return _resolve_stubs(skeleton, append), data
+
+
+def referencing_pieces(skeleton: Skeleton) -> tuple[list[Piece], Path | None]:
+    """A model whose tensors on disk are external data in the files they are in now, and the folder above those."""
+    folders = {blob.source.path.parent for blob in skeleton.blobs.blobs if isinstance(blob.source, SourceFile)}
+    root = Path(os.path.commonpath(folders)) if folders else None
+
+    def locate(blob: Blob) -> tuple[str, int] | None:
+        if isinstance(blob.source, SourceFile):
+            return os.path.relpath(blob.source.path, root), blob.offset
+        return None
+
+    return _resolve_stubs(skeleton, locate), root
+
+
+def to_model_proto(skeleton: Skeleton) -> ModelProto:
+    pieces = inline_pieces(skeleton)
+    if wire.total_length(pieces) > MAX_PROTOBUF_BYTES:
+        raise ModelError("a ModelProto cannot hold a model past 2 GB; save it to a file instead")
+    return ModelProto.FromString(join_pieces(pieces))
+
+
+def join_pieces(pieces: Iterable[Piece]) -> bytes:
+    return b"".join(piece.read() if isinstance(piece, Blob) else piece for piece in pieces)
+
+
+def write_pieces(pieces: Iterable[Piece], file: BinaryIO) -> None:
+    for piece in pieces:
+        file.writelines(piece.chunks() if isinstance(piece, Blob) else [piece])
+
+
+def _resolve_stubs(skeleton: Skeleton, locate: Callable[[Blob], tuple[str, int] | None]) -> list[Piece]:
+    """Make each stub external data at the place that `locate` gives, or inline if it gives none."""
+    serialized = skeleton.proto.SerializeToString(deterministic=True)
+    marker = BlobTable.PREFIX.encode()
+
+    def resolve(start: int, end: int) -> list[Piece]:
+        header = TensorProto.FromString(serialized[start:end])
+        blob = skeleton.blobs.find(header)
+        assert blob is not None
+        del header.external_data[:]
+        # Shape inference in runtimes cannot read external data, and int64 tensors may be shapes.
+        may_be_shape = header.data_type == TensorProto.INT64 and blob.length <= _MAX_INLINE_INDEX_BYTES
+        if not may_be_shape and (place := locate(blob)):
+            for key, value in zip(("location", "offset", "length"), (*place, blob.length), strict=True):
+                header.external_data.add(key=key, value=str(value))
+            return [header.SerializeToString()]
+        header.data_location = TensorProto.DEFAULT
+        if not blob.explicit_location:
+            header.ClearField("data_location")
+        return [header.SerializeToString() + wire.field_header(blob.field, blob.length), blob]
+
+    if marker not in serialized:
+        return [serialized]
+    return wire.replace_tensors(serialized, lambda start, end: serialized.find(marker, start, end) >= 0, resolve)
