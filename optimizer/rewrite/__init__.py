@@ -1,0 +1,8 @@
+"""What a pass is made of. Built-in and third-party passes import everything they need from here."""
+
+from optimizer.errors import Refusal
+from optimizer.rewrite.declare import Context, Pass, Rule, graph_rule, require, rule
+from optimizer.rewrite.options import Size, option
+from optimizer.rewrite.patch import Patch
+
+__all__ = ["Context", "Pass", "Patch", "Refusal", "Rule", "Size", "graph_rule", "option", "require", "rule"]

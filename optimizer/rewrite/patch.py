@@ -1,0 +1,209 @@
+"""A proposed change to a graph. Building one changes nothing; `apply` carries it out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnx import AttributeProto, ModelProto, NodeProto
+
+from optimizer.errors import Refusal
+from optimizer.graph import Array, Graph, Node, Tensor, Value
+from optimizer.graph.attributes import encode_attribute
+from optimizer.graph.ir import MARK_PREFIX
+from optimizer.graph.operands import MOVED_ATTRIBUTES
+from optimizer.graph.schemas import accepts_dtype, attribute_types, find_schema
+from optimizer.graph.tensor import dtype_name, numpy_dtype
+from optimizer.shapes import infer_node
+
+Operand: TypeAlias = Value | Tensor | Array | None
+"""An input of a new node. Tensors and arrays become initializers; None leaves an optional input out."""
+
+
+class Patch:
+    """New nodes, and the old values that they replace. Whatever then has no reader is removed.
+
+    A replacement must equal the value that it replaces, element for element. New nodes run where `anchor` ran, in the
+    order in which they were made, and their outputs have inferred shapes at once.
+    """
+
+    def __init__(self, anchor: Node | Graph, note: str = "") -> None:
+        self.anchor = anchor if isinstance(anchor, Node) else None
+        self.graph = anchor.graph if isinstance(anchor, Node) else anchor
+        self.note = note
+        """What `--explain` says of this rewrite, beyond the rule's name."""
+        self.nodes: list[Node] = []
+        self.constants: dict[Value, Tensor] = {}
+        self.replacements: dict[Value, Value] = {}
+        self.copied: set[Node] = set()
+        self.unused: list[Node | Value] = []
+        self.order: Sequence[Node] | None = None
+        self.header_edits: list[Callable[[ModelProto], None]] = []
+
+    def constant(self, content: Any, dtype: int | None = None) -> Value:
+        """An initializer from a Tensor or from anything array-like, converted to the ONNX type `dtype` if given."""
+        if not isinstance(content, Tensor):
+            content = Tensor.from_array(np.asarray(content, numpy_dtype(dtype) if dtype else None))
+        value = Value("", self.graph)
+        value.hold(content)
+        self.constants[value] = content
+        return value
+
+    def op(self, op: str, *inputs: Operand, name: str = "", **attributes: Any) -> Value:
+        """Add a standard node with one output. See `node`."""
+        return self.node(op, *inputs, name=name, **attributes).output
+
+    def node(self, op: str, *inputs: Operand, outputs: int = 1, name: str = "", **attributes: Any) -> Node:
+        """Add a standard node. Refuses if the model's opset lacks the op, an attribute, or the inputs' types.
+
+        Attributes that are None are left out. Those that became inputs (`axes`, `split`, `pads`, `starts`, `min`, ...)
+        may always be given as keywords, and take the form that the opset needs.
+        """
+        if find_schema(op, self.graph.model.opset) is None:
+            raise Refusal(f"opset {self.graph.model.opset} has no {op}; pass --opset")
+        node = self._add(op, NodeProto(op_type=op), inputs, name, attributes)
+        for index, value in enumerate(node.inputs):
+            if value and value.dtype and not accepts_dtype(op, node.opset, index, value.dtype):
+                raise Refusal(f"{op} does not take {dtype_name(value.dtype)} at opset {node.opset}")
+        return self._finish(node, [True] * outputs)
+
+    def copy(self, source: Node, inputs: Sequence[Operand] | None = None, name: str = "", **attributes: Any) -> Node:
+        """Add a node like `source`, with other inputs or attributes. An attribute that is None is dropped."""
+        return self._copy(source, source.inputs if inputs is None else inputs, name, attributes, {})
+
+    def inline(self, body: Graph, arguments: Sequence[Value | None] = ()) -> list[Value]:
+        """Add a copy of a subgraph's nodes, with `arguments` for its inputs, and return the copy's outputs."""
+        copies: dict[Value, Value | None] = dict(zip(body.inputs, arguments, strict=False))
+        for value, stored in body.initializers.items():
+            if not isinstance(stored, Tensor):
+                raise Refusal("its subgraph has a sparse initializer")
+            if value not in copies:
+                copies[value] = self.constant(stored)
+        for source in body.nodes:
+            node = self._copy(source, [value and copies.get(value, value) for value in source.inputs], "", {}, copies)
+            copies.update(zip(source.outputs, node.outputs, strict=True))
+        return [copies.get(value) or value for value in body.outputs]
+
+    def mark(self, node: Node | Value, role: str) -> None:
+        """Record in a new node, or in the producer of a new value, why it is there. Clean-up then keeps it."""
+        marked = node.producer if isinstance(node, Value) else node
+        assert marked is not None and not marked.alive, "only a patch's own nodes can be marked"
+        lines = [line for line in marked.proto.doc_string.splitlines() if not line.startswith(MARK_PREFIX)]
+        marked.proto.doc_string = "\n".join([*lines, MARK_PREFIX + " ".join(role.split())])
+
+    def replace(self, old: Value, new: Value | Tensor | Array) -> Patch:
+        """Make every reader of `old`, apart from this patch's own nodes, read `new`."""
+        self.replacements[old] = new if isinstance(new, Value) else self.constant(new)
+        return self
+
+    def replace_node(self, old: Node, new: Node) -> Patch:
+        for old_value, new_value in zip(old.outputs, new.outputs, strict=False):
+            if old_value.name:
+                self.replace(old_value, new_value)
+        return self
+
+    def remove_unused(self, *items: Node | Value) -> Patch:
+        """Remove these nodes and initializers if nothing reads them, and then whatever only they read."""
+        self.unused += items
+        return self
+
+    def reorder(self, nodes: Sequence[Node]) -> Patch:
+        """Run the graph's nodes, this patch's among them, in this order."""
+        self.order = nodes
+        return self
+
+    def edit_header(self, edit: Callable[[ModelProto], None]) -> Patch:
+        """Change the model's functions, opset imports or metadata."""
+        self.header_edits.append(edit)
+        return self
+
+    def _copy(
+        self,
+        source: Node,
+        inputs: Sequence[Operand],
+        name: str,
+        attributes: dict[str, Any],
+        captures: Mapping[Value, Value | None],
+    ) -> Node:
+        proto = _copy_of(source.proto)
+        for index in reversed(range(len(proto.attribute))):
+            if proto.attribute[index].name in attributes:
+                del proto.attribute[index]
+        node = self._add(source.op, proto, inputs, name or source.name, attributes)
+        node.subgraphs = tuple(_clone_graph(subgraph, node, dict(captures)) for subgraph in source.subgraphs)
+        self.copied.add(source)
+        self._finish(node, [bool(value.name) for value in source.outputs])
+        for old, new in zip(source.outputs, node.outputs, strict=True):
+            if source.op == "Constant" and old.const is not None:
+                new.hold(old.const)
+        return node
+
+    def _add(self, op: str, proto: NodeProto, operands: Sequence[Operand], name: str, attrs: dict[str, Any]) -> Node:
+        opset = self.graph.model.opset
+        inputs = [item if item is None or isinstance(item, Value) else self.constant(item) for item in operands]
+        kinds = attribute_types(op, opset)
+        for key, setting in attrs.items():
+            moved = MOVED_ATTRIBUTES.get(op, {}).get(key)
+            if moved and opset >= moved.since:
+                inputs += [None] * (moved.position + 1 - len(inputs))
+                if setting is not None and not isinstance(setting, Value):
+                    setting = self.constant(setting, moved.dtype or (inputs[0].dtype if inputs[0] else None))
+                inputs[moved.position] = setting
+            elif setting is not None and not (op == "Slice" and key == "steps" and set(setting) <= {1}):
+                key = (moved and moved.old_name) or key
+                if ("::" not in op and key not in kinds) or isinstance(setting, Value):
+                    raise Refusal(f"{op} cannot take such a '{key}' at opset {opset}; pass --opset")
+                proto.attribute.append(encode_attribute(key, setting, kinds.get(key)))
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        node = Node(op, proto, self.graph, inputs)
+        node.name = name
+        return node
+
+    def _finish(self, node: Node, outputs_present: Sequence[bool]) -> Node:
+        # `apply` names them; until then the name only says that the output is present.
+        node.outputs = [Value("new" if present else "", self.graph, node) for present in outputs_present]
+        if node.outputs:
+            infer_node(node)
+        self.nodes.append(node)
+        return node
+
+
+def _copy_of(proto: NodeProto) -> NodeProto:
+    """Leaves out the subgraphs' content, which the IR holds."""
+    copy = NodeProto()
+    copy.CopyFrom(proto)
+    copy.ClearField("name")
+    for attribute in copy.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            attribute.g.Clear()
+    return copy
+
+
+def _clone_graph(source: Graph, owner: Node, copies: dict[Value, Value | None]) -> Graph:
+    """A detached copy that reads `copies` in place of the outer values they map. Its shapes are not inferred."""
+    graph = Graph(source.model, source.proto, owner)
+
+    def clone(value: Value, producer: Node | None = None) -> Value:
+        copy = copies[value] = Value(value.name, graph, producer)
+        if value.const is not None:
+            copy.hold(value.const)
+        return copy
+
+    def mapped(values: Sequence[Value | None]) -> list[Value | None]:
+        return [value and copies.get(value, value) for value in values]
+
+    graph.inputs = {clone(value): info for value, info in source.inputs.items()}
+    for value, stored in source.initializers.items():
+        graph.initializers[(value.is_input and copies[value]) or clone(value)] = stored
+    for position, original in enumerate(source.nodes):
+        node = Node(original.op, original.proto, graph, mapped(original.inputs))
+        node.name, node.position = original.name, position
+        node.subgraphs = tuple(_clone_graph(subgraph, node, copies) for subgraph in original.subgraphs)
+        node.outputs = [clone(value, node) for value in original.outputs]
+        graph.members[node] = None
+    graph.sink.inputs = mapped(source.outputs)
+    graph.sink.first_inputs = tuple(graph.sink.inputs)
+    graph.output_infos, graph.value_infos = source.output_infos, source.value_infos
+    return graph

@@ -1,0 +1,1 @@
+"""Establishing that two models compute the same."""

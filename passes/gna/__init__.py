@@ -1,0 +1,5 @@
+"""Passes that mirror OpenVINO's GNA plugin."""
+
+from optimizer.rewrite import Pass
+
+PASSES: list[Pass] = []
