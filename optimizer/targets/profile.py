@@ -2,11 +2,128 @@
 
 import os
 import tomllib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from optimizer.targets.target import Target
+from optimizer.errors import UsageError, unknown_name
+from optimizer.targets.settings import PROFILE, WINDOW_OPS, as_table, at_key, read_settings
+from optimizer.targets.target import Limits, Target, WindowLimits
+
+BUILT_IN = ("cpu", "vpu", "cldnn", "gna")
+INHERITED = "..."
+"""In a list, stands for the list of the profile that is extended."""
+
+_FOLDER = Path(__file__).parent
+_SLICE_BYTES = 128 * 1024
 
 
-def load_target(name: str | os.PathLike[str]) -> Target:
-    profile = tomllib.loads((Path(__file__).parent / f"{name}.toml").read_text(encoding="utf-8-sig"))
-    return Target(str(name), tuple(profile["pipeline"]), tuple(profile.get("passes", ())), profile.get("options", {}))
+def load_target(name_or_path: str | os.PathLike[str]) -> Target:
+    """A built-in target, or the profile in a TOML file."""
+    path = _locate(os.fspath(name_or_path), Path())
+    layers: dict[Path, dict[str, Any]] = {}
+    while True:
+        try:
+            settings = layers[path.resolve()] = _read_profile(path)
+            if path == _FOLDER / "cpu.toml":
+                break
+            with at_key("extends"):
+                parent = _locate(settings.get("extends", "cpu"), path.parent)
+                if parent.resolve() in layers:
+                    raise UsageError(f"the profiles extend each other in a circle, through '{parent}'")
+        except UsageError as error:
+            raise UsageError(f"profile '{path}': {error}") from None
+        path = parent
+    target = Target("", (), (), {})
+    for settings in reversed(layers.values()):
+        target = _extended(target, settings)
+    return target
+
+
+def _locate(name: str, folder: Path) -> Path:
+    if name.strip().lower() in BUILT_IN:
+        return _FOLDER / f"{name.strip().lower()}.toml"
+    path = folder / os.path.expanduser(name)
+    if os.path.exists(path) and name:
+        return path
+    if path.suffix or os.sep in name:
+        raise UsageError(f"the profile '{path}' does not exist")
+    if os.path.exists(f"{path}.toml"):
+        raise UsageError(f"unknown target '{name}'; did you mean '{name}.toml'?")
+    raise unknown_name("target", name.lower(), BUILT_IN)
+
+
+def _read_profile(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError("it is not UTF-8 text, which TOML requires; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"it is not valid TOML: {error}") from None
+    settings = {"name": path.stem} | read_settings(table, PROFILE)
+    if path.parent != _FOLDER:  # a run on a built-in target need not import passes that it does not use
+        _check_passes(settings)
+    return settings
+
+
+def _check_passes(settings: dict[str, Any]) -> None:
+    """Check the passes and their options, and spell their names as the registry does."""
+    from optimizer.rewrite.options import build_options, normalized_name, parse_pass_requests
+    from optimizer.rewrite.registry import find_pass
+
+    for key in ("pipeline", "passes"):
+        with at_key(key):
+            for name, options in parse_pass_requests(entry for entry in settings.get(key, ()) if entry != INHERITED):
+                build_options(name, find_pass(name).options, options)
+    with at_key("skip"):
+        settings["skip"] = [find_pass(name).name for name in settings.get("skip", ())]
+    by_pass: dict[str, dict[str, object]] = {}
+    for name, options in settings.get("options", {}).items():
+        with at_key(f"options.{name}"):
+            definition = find_pass(name)
+            build_options(definition.name, definition.options, as_table(options))
+        for key, setting in options.items():
+            by_pass.setdefault(definition.name, {})[normalized_name(key)] = setting
+    settings["options"] = by_pass
+
+
+def _extended(base: Target, settings: Mapping[str, Any]) -> Target:
+    memory = dict(settings.get("memory", {}))
+    implied: dict[str, dict[str, object]] = {}
+    if slices := memory.pop("slices", None):
+        memory.setdefault("cmx_bytes", slices * _SLICE_BYTES)
+        implied["split-conv-pool"] = {"limit": slices // 2 * _SLICE_BYTES + _SLICE_BYTES // 2}
+    options: dict[str, dict[str, object]] = {}
+    for layer in (base.options, implied, settings.get("options", {})):
+        for name, chosen in layer.items():
+            options.setdefault(name, {}).update(chosen)
+
+    def passes(key: str, inherited: Sequence[str]) -> tuple[str, ...]:
+        kept = [entry for entry in inherited if entry.partition(":")[0] not in settings.get("skip", ())]
+        return _spliced(settings.get(key, [INHERITED]), kept)
+
+    return Target(
+        name=settings["name"],
+        pipeline=passes("pipeline", base.pipeline),
+        passes=passes("passes", base.passes),
+        options=options,
+        memory=base.memory._replace(**memory),
+        limits=_extended_limits(base.limits, dict(settings.get("limits", {}))),
+    )
+
+
+def _extended_limits(base: Limits, settings: dict[str, Any]) -> Limits:
+    windows = dict(base.windows)
+    for op in WINDOW_OPS:
+        if op in settings:
+            windows[op] = windows.get(op, WindowLimits())._replace(**settings.pop(op))
+    for key in ("allowed_ops", "forbidden_ops"):
+        if settings.get(key):
+            settings[key] = _spliced(settings[key], getattr(base, key) or ())
+    return base._replace(**settings, windows=windows)
+
+
+def _spliced(entries: Sequence[str], inherited: Sequence[str]) -> tuple[str, ...]:
+    return tuple(item for entry in entries for item in (inherited if entry == INHERITED else [entry]))

@@ -1,6 +1,7 @@
 """What a profile says about a device."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 
@@ -16,6 +17,35 @@ class Memory(NamedTuple):
     """The size of the fast memory."""
 
 
+class WindowLimits(NamedTuple):
+    """The Convs or pools that the device has hardware for. None means that there is no such limit."""
+
+    dimensions: int | None = None
+    max_kernel: int | None = None
+    max_stride: int | None = None
+    max_dilation: int | None = None
+    equal_strides: bool = False
+    max_batch: int | None = None
+    filter_multiple: int | None = None
+    """What a Conv's number of filters must be a multiple of."""
+    max_filter_elements: int | None = None
+    myriad_exceptions: bool = False
+    """Whether the pools that the Myriad X gets wrong or runs slowly are ruled out."""
+
+
+class Limits(NamedTuple):
+    """What a model must keep to. None means that there is no such limit."""
+
+    allowed_ops: tuple[str, ...] | None = None
+    forbidden_ops: tuple[str, ...] = ()
+    max_batch: int | None = None
+    max_batch_with_state: int | None = None
+    max_elements: int | None = None
+    """The size of the largest tensor that is not constant."""
+    windows: Mapping[str, WindowLimits] = MappingProxyType({})
+    """By op."""
+
+
 class Target(NamedTuple):
     name: str
     pipeline: tuple[str, ...]
@@ -27,3 +57,4 @@ class Target(NamedTuple):
     memory: Memory = Memory()
     state: tuple[tuple[str, str], ...] = ()
     """The pairs of graph output and graph input that are one persistent buffer, from `--state`."""
+    limits: Limits = Limits()
