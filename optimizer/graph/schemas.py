@@ -1,7 +1,7 @@
 """What onnx's op schemas say, cached."""
 
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from onnx import AttributeProto, TensorProto, defs
 
@@ -20,7 +20,7 @@ def find_schema(op_type: str, opset: int, domain: str = "") -> defs.OpSchema | N
 @cache
 def attribute_types(op_type: str, opset: int, domain: str = "") -> dict[str, int]:
     schema = find_schema(op_type, opset, domain)
-    return {name: attribute.type.value for name, attribute in schema.attributes.items()} if schema else {}
+    return {name: int(cast(int, attribute.type)) for name, attribute in schema.attributes.items()} if schema else {}
 
 
 @cache

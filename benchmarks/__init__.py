@@ -1,0 +1,1 @@
+"""Measurements of opt, alone and beside other optimizers."""

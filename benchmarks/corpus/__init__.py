@@ -1,0 +1,1 @@
+"""The real models that the benchmarks run on. None of them is stored in the repository."""
