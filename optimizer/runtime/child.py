@@ -1,25 +1,54 @@
 """The parent's handle on the child process that runs onnxruntime."""
 
+import pickle
+import re
+import signal
 import subprocess
-import sys
-from collections.abc import Mapping
-from multiprocessing.connection import Connection, Pipe
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
 
 from optimizer.graph import Array
+from optimizer.graph.blobs import Blob, BlobTable, SourceFile
 from optimizer.graph.to_proto import Skeleton
-from optimizer.io.layout import join_pieces, referencing_pieces
+from optimizer.io.layout import join_pieces, referencing_pieces, write_pieces
+from optimizer.runtime.launch import end_child, obtain_child
+
+DEFAULT_TIMEOUT = 120.0
+_MAX_PIPED_WEIGHTS = 32 << 20
+_SOURCE_LOCATION = re.compile(r"\[ONNXRuntimeError\] : \d+ : |\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? ")
 
 
 class RunError(Exception):
     """onnxruntime refused a model or its inputs, crashed, or hung."""
 
 
-class Runtime:
-    """onnxruntime in a child process, which starts on first use and again after a crash."""
+class CrashError(RunError):
+    """The child process died."""
 
-    def __init__(self) -> None:
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+class HangError(RunError):
+    """The child process was ended at the time limit."""
+
+
+class Runtime:
+    """onnxruntime in a child process, which starts on first use and again after a crash. It holds one model at a time.
+
+    Tensors are arrays, sequences lists, maps dicts, and an empty optional is None.
+    """
+
+    def __init__(self, timeout: float = DEFAULT_TIMEOUT, libraries: Sequence[Path] = ()) -> None:
+        """`timeout` limits each load and each run, in seconds. `libraries` hold custom ops."""
+        self._timeout = timeout
+        self._libraries = [str(Path(library).resolve()) for library in libraries]
+        self._child: subprocess.Popen[bytes] | None = None
+        self._aborted = False
 
     def __enter__(self) -> "Runtime":
         return self
@@ -27,31 +56,114 @@ class Runtime:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def start(self) -> Connection:
-        if self._child is None:
-            ours, theirs = Pipe()
-            command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), str(theirs.fileno())]
-            self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()]), ours
-            theirs.close()
-        return self._child[1]
-
-    def evaluate(self, model: Skeleton, feeds: Mapping[str, Array]) -> list[Array]:
+    def evaluate(self, model: Skeleton, feeds: Mapping[str, Any]) -> list[Array]:
         """Run a model once, unoptimized, and return its outputs."""
-        connection = self.start()
-        pieces, folder = referencing_pieces(model)
-        try:
-            connection.send((join_pieces(pieces), folder, dict(feeds)))
-            answer: list[Array] | str = connection.recv()
-        except (EOFError, OSError):
+        self.load(model)
+        return self.run(feeds)
+
+    def load(self, model: Skeleton) -> None:
+        """Open a model in place of the last one. Weights on disk are mapped from where they are."""
+        if self._child is not None and self._child.poll() is not None:
             self.close()
-            raise RunError("onnxruntime crashed") from None
-        if isinstance(answer, str):
-            raise RunError(answer)
-        return answer
+        pieces, folder = referencing_pieces(model)
+        in_memory = [piece for piece in pieces if isinstance(piece, Blob)]
+        if sum(blob.length for blob in in_memory) <= _MAX_PIPED_WEIGHTS:
+            self._request("load", join_pieces(pieces), folder and str(folder), self._libraries)
+            return
+        # Inside the protobuf they would be copied several times, and could pass its limit of 2 GB.
+        try:
+            with tempfile.TemporaryDirectory(prefix="opt-", ignore_cleanup_errors=True) as scratch:
+                pieces, folder = referencing_pieces(_spilled(model, in_memory, Path(scratch).resolve() / "weights"))
+                self._request("load", join_pieces(pieces), str(folder), self._libraries)
+        except OSError as error:
+            raise RunError(f"cannot write weights to the temporary folder: {error.strerror}") from error
+
+    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        """Run the loaded model."""
+        outputs = self._request("run", {name: _encode(fed) for name, fed in feeds.items()})
+        return [_decode(output) for output in outputs]
+
+    def unload(self) -> None:
+        """Free the loaded model's memory."""
+        if self._child is not None:
+            self._request("unload")
+
+    def abort(self) -> None:
+        """Fail the request under way and all later ones. Unlike the other methods, safe from any thread."""
+        self._aborted = True
+        if child := self._child:
+            child.kill()
 
     def close(self) -> None:
-        if self._child is not None:
-            self._child[0].kill()
-            self._child[0].wait()
-            self._child[1].close()
-            self._child = None
+        child, self._child = self._child, None
+        if child is not None:
+            end_child(child)
+
+    def _request(self, method: str, *arguments: object) -> Any:
+        child = self._child = self._child or obtain_child()
+        assert child.stdin is not None and child.stdout is not None
+        if self._aborted:
+            child.kill()
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            child.kill()
+
+        timer = threading.Timer(min(self._timeout, threading.TIMEOUT_MAX), expire)
+        timer.daemon = True
+        try:
+            timer.start()
+            pickle.dump((method, arguments), child.stdin, pickle.HIGHEST_PROTOCOL)
+            child.stdin.flush()
+            succeeded, answer = pickle.load(child.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.close()
+            if expired.is_set():
+                raise HangError(f"onnxruntime did not finish within {self._timeout:g} s") from None
+            raise CrashError(f"onnxruntime crashed ({_cause_of_death(child.returncode)})") from None
+        except BaseException:  # the answer to an interrupted request would be taken for the next one's
+            self.close()
+            raise
+        finally:
+            timer.cancel()
+        if not succeeded:
+            raise RunError(" ".join(_SOURCE_LOCATION.sub("", answer).split()))
+        return answer
+
+
+def _cause_of_death(code: int) -> str:
+    with suppress(ValueError):
+        name = signal.Signals(-code).name
+        return f"{name}, perhaps out of memory" if name == "SIGKILL" else name
+    return f"exit code {code}"
+
+
+def _spilled(model: Skeleton, blobs: list[Blob], path: Path) -> Skeleton:
+    """The model with `blobs` moved to a new file."""
+    offsets = {}
+    with path.open("wb") as file:
+        for blob in blobs:
+            file.write(bytes(-file.tell() % 64))
+            offsets[id(blob)] = file.tell()
+            write_pieces([blob], file)
+    source = SourceFile(path)
+    moved = [Blob(source, offsets[id(b)], b.length) if id(b) in offsets else b for b in model.blobs.blobs]
+    return Skeleton(model.proto, BlobTable(moved))
+
+
+def _encode(fed: Any) -> Any:
+    if not isinstance(fed, np.ndarray | np.generic):
+        return fed
+    array = np.asarray(fed, order="C")
+    if array.dtype.type.__module__ == "numpy":
+        return array
+    tensor = numpy_helper.from_array(array)
+    return tensor.data_type, array.shape, tensor.raw_data
+
+
+def _decode(output: Any) -> Any:
+    if not isinstance(output, tuple):
+        return output
+    dtype, shape, content = output
+    return numpy_helper.to_array(TensorProto(data_type=dtype, dims=shape, raw_data=content))

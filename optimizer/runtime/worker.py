@@ -1,31 +1,110 @@
-"""The child process. It runs as a script and imports nothing of ours."""
+"""The child process. It runs as a script, imports nothing of ours, and answers pickled requests on its standard pipes.
 
+A tensor of a type that numpy lacks travels as the tuple (ONNX type, shape, bytes).
+"""
+
+import ctypes
 import os
+import pickle
+import queue
+import signal
 import sys
-from multiprocessing.connection import Connection
+import threading
+from contextlib import suppress
+from typing import Any, BinaryIO
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+_PR_SET_PDEATHSIG = 1
+_TYPES_NUMPY_LACKS = ("bfloat16)", "float8", "float6", "float4", "int4)", "int2)")
 
-import onnxruntime
 
+class Server:
+    def __init__(self) -> None:
+        import onnxruntime
 
-def serve(connection: Connection) -> None:
-    while True:
-        try:
-            model, folder, feeds = connection.recv()
-        except EOFError:
-            return
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        onnxruntime.set_default_logger_severity(4)
+        self._ort = onnxruntime
+        self._session: Any = None
+
+    def load(self, model: bytes, folder: str | None, libraries: list[str]) -> None:
+        self._session = None
+        options = self._ort.SessionOptions()
+        options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
-        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy every weight
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the parent is working too
         if folder:
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        for library in libraries:
+            options.register_custom_ops_library(library)
+        self._session = self._ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+    def unload(self) -> None:
+        self._session = None
+
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        feeds = {name: self._from_bytes(*fed) if isinstance(fed, tuple) else fed for name, fed in feeds.items()}
+        outputs = self._session.get_outputs()
+        raw = [output.name for output in outputs if any(kind in output.type for kind in _TYPES_NUMPY_LACKS)]
+        if not raw:
+            return list(self._session.run(None, feeds))
+        results = {}
+        if plain := [output.name for output in outputs if output.name not in raw]:
+            results.update(zip(plain, self._session.run(plain, feeds), strict=True))
+        wrap = self._ort.OrtValue
+        values = {name: fed if isinstance(fed, wrap) else wrap.ortvalue_from_numpy(fed) for name, fed in feeds.items()}
+        for name, value in zip(raw, self._session.run_with_ort_values(raw, values), strict=True):
+            content = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+            results[name] = value.element_type(), tuple(value.shape()), content
+        return [results[output.name] for output in outputs]
+
+    def _from_bytes(self, dtype: int, shape: tuple[int, ...], content: bytes) -> Any:
+        value = self._ort.OrtValue.ortvalue_from_shape_and_type(list(shape), dtype)
+        ctypes.memmove(value.data_ptr(), content, min(len(content), value.tensor_size_in_bytes()))
+        return value
+
+
+def _receive(pipe: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
+    """The pipe closes when the parent ends, however it ends, and that ends even a run that hangs."""
+    try:
+        while True:
+            requests.put(pickle.load(pipe))
+    finally:
+        os._exit(0)
+
+
+def _prepare_process() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    if sys.platform == "linux":
+        import fcntl
+        import resource
+
+        # Native code that hangs while it holds the interpreter's lock would keep `_receive` from running.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for pipe in (0, 1):
+            with suppress(OSError):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
+def main() -> None:
+    _prepare_process()
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must not land among the answers
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(sys.stdin.buffer, requests), daemon=True).start()
+    server = None
+    while True:
+        method, arguments = requests.get()
         try:
-            connection.send(onnxruntime.InferenceSession(model, options).run(None, feeds))
+            server = server or Server()
+            answer = True, getattr(server, method)(*arguments)
         except Exception as error:
-            connection.send(str(error))
+            answer = False, str(error) or type(error).__name__
+        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
+        answers.flush()
+        del answer, arguments
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    main()
