@@ -1,0 +1,106 @@
+"""Small questions about values and nodes that the no-op, chain and fusion rules share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from optimizer.graph import Node, Shape, Value
+from optimizer.graph.operands import known_shape, operand
+from optimizer.graph.traits import REDUCTIONS
+from optimizer.rewrite import Refusal, require
+
+
+def is_stored(value: Value | None) -> bool:
+    """Whether the file holds the value. Reading it still refuses if a caller may override it."""
+    return value is not None and (value.const is not None or value in value.graph.initializers)
+
+
+def has_constant_operands(node: Node) -> bool:
+    """Whether every input but the first is stored or absent."""
+    return all(value is None or is_stored(value) for value in node.inputs[1:])
+
+
+def private_producer(node: Node, index: int, *ops: str) -> Node | None:
+    """The node of one of `ops` that computes an input for `node` alone."""
+    value = node.input(index)
+    return value.made_by(*ops) if value.only_reader is node else None
+
+
+def uniform_value(value: Value) -> Any:
+    """The number that every element is known to equal, or None."""
+    if expand := value.made_by("Expand"):
+        value = expand.input(0)
+    if fill := value.made_by("ConstantOfShape"):
+        return fill.attrs["value"].array().item() if "value" in fill.attrs else 0.0
+    if value.const is None or not value.const.size:
+        return None
+    array = value.const.array()
+    first = array.flat[0]
+    if array.dtype.kind not in "biuf" or first != array.flat[-1] or not (array == first).all():
+        return None
+    return first.item()
+
+
+def broadcasts_into(small: Shape | None, large: Shape | None) -> bool:
+    """Whether broadcasting the two is proven to give the shape `large`."""
+    if small is None or large is None:
+        return small == ()
+    return len(small) <= len(large) and all(a in (1, b) for a, b in zip(small[::-1], large[::-1], strict=False))
+
+
+def positive_axes(axes: Iterable[int], rank: int | None) -> list[int]:
+    axes = list(axes)
+    if rank is None:
+        require(min(axes, default=0) >= 0, "it counts axes from the end of a tensor of unknown rank")
+        return axes
+    require(all(-rank <= axis < rank for axis in axes), "an axis is out of range")
+    return [axis % rank for axis in axes]
+
+
+def axis_of(node: Node) -> int:
+    """The `axis` attribute, counted from the front of the first input."""
+    return positive_axes([node.attr("axis", 0)], node.input(0).rank)[0]
+
+
+def reduced_axes(node: Node) -> list[int]:
+    assert node.op in REDUCTIONS
+    rank = len(known_shape(node.input(0)))
+    if axes := operand(node, "axes"):
+        return sorted(set(positive_axes(axes, rank)))
+    return [] if node.attr("noop_with_empty_axes") else list(range(rank))
+
+
+def pads_of(pad: Node) -> list[tuple[int, int]]:
+    """What a Pad adds before and after each axis of its input."""
+    pads, axes = operand(pad, "pads"), operand(pad, "axes")
+    if pads is None:
+        raise Refusal("it has no pads")
+    half = len(pads) // 2
+    pairs = list(zip(pads[:half], pads[half:], strict=True))
+    if axes is None:
+        return pairs
+    rank = len(known_shape(pad.input(0)))
+    by_axis = dict(zip(positive_axes(axes, rank), pairs, strict=True))
+    return [by_axis.get(axis, (0, 0)) for axis in range(rank)]
+
+
+def pads_operand(pairs: list[tuple[int, int]]) -> list[int]:
+    return [begin for begin, _ in pairs] + [end for _, end in pairs]
+
+
+def permutation(transpose: Node) -> tuple[int, ...]:
+    if "perm" in transpose.attrs:
+        return tuple(transpose.attrs["perm"])
+    return tuple(reversed(range(len(known_shape(transpose.input(0))))))
+
+
+def ends_fused_idiom(node: Node) -> bool:
+    """Whether the node may be the tail of a spelt-out Gelu or normalization, which runtimes fuse only when whole."""
+    level = [node]
+    for _ in range(4):
+        producers = [value.producer for each in level for value in each.inputs if value and value.producer]
+        if any(
+            each.op in ("Erf", "Reciprocal", "Sqrt") or (each.op == "Tanh" and node not in level) for each in producers
+        ):
+            return True
+        level = [each for each in producers if each.op in ("Add", "Cast", "Div", "Mul")]
+    return False
