@@ -54,7 +54,7 @@ def _is_plain(dtype: int) -> bool:
 class Tensor:
     """An immutable tensor. `dtype`, `shape`, `size` and `nbytes` cost nothing; `array()` reads the values."""
 
-    __slots__ = ("_array", "_proto", "blob", "dtype", "shape")
+    __slots__ = ("__weakref__", "_array", "_proto", "blob", "dtype", "shape")
 
     def __init__(
         self, dtype: int, shape: tuple[int, ...], blob: Blob | None = None, proto: TensorProto | None = None
@@ -85,6 +85,17 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return byte_size(self.dtype, self.size)
+
+    @property
+    def stored_bytes(self) -> int:
+        """At least what the tensor takes in a file without its name. Integers may be stored in fewer bytes."""
+        if self.blob is not None or self._proto is None:
+            return self.nbytes + 4
+        return self._proto.ByteSize() - len(self._proto.name.encode())
+
+    def strings(self) -> tuple[bytes, ...]:
+        """The elements of a string tensor, which need not be valid text."""
+        return tuple((self._proto or numpy_helper.from_array(self.array())).string_data)
 
     def array(self) -> Array:
         """The values, read-only. Those of a tensor on disk are not kept."""

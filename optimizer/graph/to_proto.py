@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from optimizer.graph.blobs import BlobTable
 from optimizer.graph.from_proto import subgraph_protos, without
@@ -45,6 +45,8 @@ def write_graph(graph: Graph, proto: GraphProto, blobs: BlobTable) -> None:
             initializer = proto.initializer.add()
             stored.write_to(initializer, blobs)
             initializer.name = value.name
+            if graph.model.changed and graph.model.ir_version < 4 and not value.is_input:
+                proto.input.append(helper.make_tensor_value_info(value.name, stored.dtype, stored.shape))
     for node in graph.nodes:
         write_node(node, proto.node.add(), blobs)
     proto.value_info.extend(_valid_value_infos(graph) if graph.model.changed else graph.proto.value_info)
@@ -69,7 +71,12 @@ def _write_info(info: ValueInfoProto, value: Value, proto: ValueInfoProto) -> No
 def _needs_constant_node(value: Value) -> bool:
     """Before IR version 4 an initializer has to be an input, and runtimes expect a node behind each output."""
     model = value.graph.model
-    return model.changed and not value.is_input and (model.ir_version < 4 or value.is_output)
+    if not model.changed or value.is_input:
+        return False
+    # Before opset 9 a Constant node holds floats only.
+    if model.opset < 9 and value.dtype not in (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE):
+        return model.ir_version < 4 and value.graph.owner is not None
+    return model.ir_version < 4 or value.is_output
 
 
 def _valid_value_infos(graph: Graph) -> list[ValueInfoProto]:

@@ -155,7 +155,7 @@ class Patch:
                 if ("::" not in op and key not in kinds) or isinstance(setting, Value):
                     raise Refusal(f"{op} cannot take such a '{key}' at opset {opset}; pass --opset")
                 proto.attribute.append(encode_attribute(key, setting, kinds.get(key)))
-        while inputs and inputs[-1] is None:
+        while len(inputs) > (2 if op == "Loop" else 0) and inputs[-1] is None:  # a Loop must list its first two
             inputs.pop()
         node = Node(op, proto, self.graph, inputs)
         node.name = name

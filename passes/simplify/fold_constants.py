@@ -1,0 +1,175 @@
+"""Replacing nodes that read only constants with their results, where that does not grow the file."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from onnx import TensorProto
+
+from optimizer.graph import Graph, Node, Tensor, Value
+from optimizer.graph.blobs import LARGE
+from optimizer.graph.macs import node_macs
+from optimizer.graph.operands import constant_tensor
+from optimizer.graph.schemas import find_schema
+from optimizer.graph.tensor import byte_size
+from optimizer.graph.traits import is_deterministic
+from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, graph_rule, option, require, rule
+from optimizer.sizes import format_size
+from passes.simplify.folding.budget import Budget, budget_of
+from passes.simplify.folding.evaluate import evaluate, with_numpy
+from passes.simplify.folding.kernels import NATIVE_DTYPES, VIEWS, has_kernel
+from passes.simplify.folding.regions import Region, computable, connected_regions, result_bytes, without_expansions
+
+_FEW_ELEMENTS = 8  # up to here a narrow constant is a setting, not a quantized weight
+_ATTEMPTS = 4  # how many layers of results are left to run time in search of a region that does not grow
+
+
+@dataclass(frozen=True)
+class Options:
+    max_size: Size = option(Size(256 << 20), "The largest tensor that is computed, even as a step.", minimum=0)
+    max_work: int = option(2_000_000_000, "The most elements and multiplications computed per model.", minimum=0)
+
+
+@rule()
+def fold_small_node(node: Node, context: Context[Options]) -> Patch | None:
+    """op(constants) = its result, for a small and exact result that takes no more room than what it replaces."""
+    for value in node.inputs:
+        if value is not None and value.const is None and value not in value.graph.initializers:
+            return None
+    if not node.inputs or not _is_candidate(node):
+        return None
+    inputs = [constant_tensor(value) for value in node.reads()]
+    if node.op == "Identity":
+        return Patch(node).replace(node.output, node.input())
+    _check_foldable(node, context.options)
+    reads_values = node.op not in (*VIEWS, "Shape", "Size")
+    sizes = [*(tensor.nbytes for tensor in inputs), *(result_bytes(value) or 0 for value in node.outputs)]
+    if not has_kernel(node) or (reads_values and max(sizes) >= LARGE) or (region := Region([node])).growth > 0:
+        return None
+    return _replacement(region, with_numpy(region), budget_of(node.model))
+
+
+@graph_rule
+def fold_regions(graph: Graph, context: Context[Options]) -> Iterator[Patch | Refusal]:
+    """f(g(constants)) = its result, however large g's is, as long as the file does not grow."""
+    foldable: dict[Node, None] = {}
+    for node in graph.nodes:
+        is_constant = all(value is None or value.const or value.producer in foldable for value in node.inputs)
+        if is_constant and _is_candidate(node) and not (node.op == "Identity" and node.input().const):
+            try:
+                _check_foldable(node, context.options)
+                foldable[node] = None
+            except Refusal as refusal:
+                yield Refusal(refusal.reason, node)
+    if foldable:
+        yield from _fold(list(foldable), context)
+
+
+def _fold(nodes: list[Node], context: Context[Options]) -> Iterator[Patch | Refusal]:
+    budget = budget_of(context.model)
+    chosen: list[Region] = []
+    for _ in range(_ATTEMPTS):
+        nodes, expansions = without_expansions(nodes, budget.allowance)
+        yield from (_growth_refusal(Region([node])) for node in expansions if computable([node]))
+        regions = connected_regions(nodes := computable(nodes))
+        growing = [region for region in regions if region.growth > 0 and not region.copied_weight()]
+        accepted = [region for region in regions if region.growth <= 0] + budget.affordable(growing)
+        budget.growth += sum(max(region.growth, 0) for region in accepted)
+        chosen += accepted
+        settled = {node for region in accepted for node in region.nodes}
+        for region in regions:
+            if region.nodes[0] not in settled:
+                yield _growth_refusal(region)
+                settled.update(value.producer for value in region.results if value.producer)
+        nodes = computable(node for node in nodes if node not in settled)
+    yield from _compute(chosen, budget, context)
+
+
+def _compute(regions: Sequence[Region], budget: Budget, context: Context[Options]) -> Iterator[Patch | Refusal]:
+    within_limit = []
+    for region in regions:
+        budget.growth -= max(region.growth, 0)  # it was set aside, and is charged when the region is replaced
+        work = sum(map(_work, region.nodes))
+        if budget.work + work <= context.options.max_work:
+            budget.work += work
+            within_limit.append(region)
+        else:
+            reason = f"its {work:,} operations would pass the limit on folding; raise fold-constants:max-work"
+            yield Refusal(reason, region.nodes[-1])
+    for region, outcome in evaluate(within_limit, context.runtime):
+        if isinstance(outcome, Refusal):
+            assert outcome.node is not None
+            budget.failures[outcome.node.output.name] = outcome.reason
+            yield outcome
+        else:
+            yield _replacement(region, outcome, budget)
+
+
+def _replacement(region: Region, results: dict[Value, Tensor], budget: Budget) -> Patch:
+    budget.growth += region.growth
+    patch = Patch(region.nodes[-1], f"{len(region.nodes)} nodes" if len(region.nodes) > 1 else "")
+    for value, tensor in results.items():
+        patch.replace(value, tensor)
+    return patch
+
+
+def _is_candidate(node: Node) -> bool:
+    if node.op == "Constant" or node.subgraphs or node.mark or find_schema(node.op, node.opset) is None:
+        return False
+    return all(value.container is None for value in node.outputs) and any(value.uses for value in node.outputs)
+
+
+def _check_foldable(node: Node, options: Options) -> None:
+    require(is_deterministic(node), "its result is random")
+    require(not _dequantizes(node), "folding it would store a quantized weight in a wider type")
+    if failure := budget_of(node.model).failures.get(node.output.name):
+        raise Refusal(failure)
+    for value in node.outputs:
+        if not value.name:
+            continue
+        size = result_bytes(value)
+        if size is None or value.dtype == TensorProto.STRING:
+            raise Refusal("the size of its result is not known in advance")
+        require(has_kernel(node) or value.dtype in NATIVE_DTYPES, "onnxruntime cannot hand over results of its type")
+        if size > options.max_size and node.op not in VIEWS:
+            limit = format_size(options.max_size)
+            raise Refusal(f"its result of {format_size(size)} is past the limit of {limit} (fold-constants:max-size)")
+
+
+def _dequantizes(node: Node) -> bool:
+    if node.op not in ("Cast", "CastLike"):
+        return node.op == "DequantizeLinear"
+    source, result = node.input(), node.output
+    if source.dtype == TensorProto.BOOL or not result.dtype or math.prod(source.static_shape or ()) <= _FEW_ELEMENTS:
+        return False
+    return byte_size(source.dtype, 8) < min(byte_size(result.dtype, 8), byte_size(TensorProto.FLOAT, 8))
+
+
+def _work(node: Node) -> int:
+    if node.op in VIEWS:
+        return 0
+    elements = sum(math.prod(value.static_shape or ()) for value in (*node.reads(), *node.outputs))
+    if macs := node_macs(node):
+        return elements + macs
+    if node.op == "Einsum":  # at worst, every combination of the operands' elements
+        return elements + math.prod(math.prod(value.static_shape or ()) for value in node.reads())
+    return elements * math.prod(node.attr("kernel_shape", ()))
+
+
+def _growth_refusal(region: Region) -> Refusal:
+    if weight := region.copied_weight():
+        return Refusal(f"folding it would store a second copy of the tied weight '{weight.name}'", region.nodes[-1])
+    return Refusal(f"folding it would grow the file by {format_size(region.growth)}", region.nodes[-1])
+
+
+FOLD_CONSTANTS = Pass(
+    name="fold-constants",
+    summary="Compute ahead of time what depends only on constants, without growing the file.",
+    rules=[fold_small_node, fold_regions],
+    options=Options,
+    helps=(
+        "Always. Quantized weights stay quantized, tied weights stay tied and random ops stay. "
+        "All folds together add at most 2 KB or 0.5% of the weights, whichever is more."
+    ),
+    example=("y = MatMul(x, Transpose(W))", "y = MatMul(x, Wt)"),
+)

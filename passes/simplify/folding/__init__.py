@@ -1,0 +1,1 @@
+"""Computing constant parts of a graph ahead of time."""

@@ -1,0 +1,52 @@
+"""What folding may spend on one model: bytes of file, and work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from weakref import WeakKeyDictionary
+
+from optimizer.graph import Model
+from passes.simplify.folding.regions import Region
+
+# Half of the 4 KB or 1% by which a result may exceed its input. The rest is left to other passes.
+_FREE_BYTES = 2000
+_FREE_SHARE = 0.005
+
+
+@dataclass
+class Budget:
+    allowance: int
+    """The bytes by which all folds together may grow the file."""
+    growth: int = 0
+    work: int = 0
+    failures: dict[str, str] = field(default_factory=dict)
+    """Why a node cannot be computed, by its first output's name, so that it is tried only once."""
+
+    def affordable(self, growing: Sequence[Region]) -> list[Region]:
+        """The regions to spend the allowance on, smallest first.
+
+        A second run gets a new allowance and must find nothing. So regions of about one size go together, and the
+        choice stops only before a size that no allowance would cover.
+        """
+        ordered = sorted(growing, key=lambda region: region.growth)
+        total = count = stable = 0
+        for _, group in groupby(ordered, lambda region: region.growth.bit_length() // 2):
+            growths = [region.growth for region in group]
+            if sum(growths) > self.allowance:
+                stable = count
+            total += sum(growths)
+            count += len(growths)
+            if self.growth + total > self.allowance:
+                return ordered[:stable]
+        return ordered
+
+
+_budgets: WeakKeyDictionary[Model, Budget] = WeakKeyDictionary()
+
+
+def budget_of(model: Model) -> Budget:
+    if model not in _budgets:
+        constants = (value.const for graph in model.graph.graphs() for value in graph.values())
+        weights = sum(tensor.stored_bytes for tensor in constants if tensor is not None)
+        _budgets[model] = Budget(max(_FREE_BYTES, int(weights * _FREE_SHARE)))
+    return _budgets[model]

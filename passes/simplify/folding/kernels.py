@@ -1,0 +1,208 @@
+"""numpy versions of the ops whose results are exact, so that folding them needs no onnxruntime."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from optimizer.graph import Array, Node, Tensor
+from optimizer.graph.tensor import numpy_dtype
+from optimizer.graph.traits import RESHAPES
+from optimizer.rewrite import Refusal, require
+
+Kernel = Callable[..., Any]
+"""Takes the node and its inputs as arrays, and returns an array or a list of them."""
+
+_T = TensorProto
+_INTEGERS = frozenset({_T.INT8, _T.INT16, _T.INT32, _T.INT64, _T.UINT8, _T.UINT16, _T.UINT32, _T.UINT64})
+NATIVE_DTYPES = _INTEGERS | {_T.BOOL, _T.FLOAT16, _T.FLOAT, _T.DOUBLE}
+"""The types that numpy itself has."""
+
+VIEWS = RESHAPES | {"Identity"}
+
+
+def _slice(node: Node, data: Array, *bounds: Array | None) -> Array:
+    given = [None if each is None else each.tolist() for each in bounds]
+    starts, ends, axes, steps = [*(given or map(node.attr, ("starts", "ends", "axes"))), None, None][:4]
+    assert starts is not None and ends is not None
+    index = [slice(None)] * data.ndim
+    for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(ends), strict=True):
+        # onnxruntime takes these to mean "to the start", while the standard clamps them to the last element.
+        require(step > 0 or end not in (2**31 - 1, 2**63 - 1), "runtimes disagree on a backward Slice to the end")
+        index[axis] = slice(max(start, -data.shape[axis]), end, step)
+    return data[tuple(index)]
+
+
+def _split(node: Node, data: Array, *_: Array | None) -> list[Array]:
+    axis = node.attr("axis")
+    sizes = [_result_shape(node, index)[axis] for index in range(len(node.outputs))]
+    require(sum(sizes) == data.shape[axis], "its sizes do not add up to the input's")
+    return np.split(data, np.cumsum(sizes[:-1], dtype=np.int64), axis)
+
+
+def _constant_of_shape(node: Node, shape: Array) -> Array:
+    fill = node.attr("value")
+    return np.full(shape.tolist(), np.float32(0) if fill is None else fill.array().reshape(()))
+
+
+def _trilu(node: Node, data: Array, diagonal: Array | None = None) -> Array:
+    reach = sum(data.shape[-2:])
+    offset = 0 if diagonal is None else min(max(diagonal.item(), -reach), reach)
+    return np.triu(data, offset) if node.attr("upper") else np.tril(data, offset)
+
+
+def _cast(node: Node, data: Array, *_: Array) -> Array:
+    target = numpy_dtype(node.output.dtype)
+    if data.dtype.kind == "f" and target.kind in "iu" and data.size:
+        limits = np.iinfo(target)
+        fits = limits.min - 1 < float(data.min()) and float(data.max()) < limits.max + 1
+        require(fits, f"the cast of a value outside the range of {target.name} is undefined")
+    return data.astype(target)
+
+
+def _check_integer_division(dividend: Array, divisor: Array) -> None:
+    require(divisor.all(), "it divides an integer by zero")
+    if dividend.dtype.kind == "i":
+        overflows = (dividend == np.iinfo(dividend.dtype).min) & (divisor == -1)
+        require(not overflows.any(), "the integer division overflows")
+
+
+def _div(node: Node, dividend: Array, divisor: Array) -> Any:
+    if dividend.dtype.kind == "f":
+        return dividend / divisor
+    _check_integer_division(dividend, divisor)
+    return (dividend - np.fmod(dividend, divisor)) // divisor  # rounds toward zero
+
+
+def _mod(node: Node, dividend: Array, divisor: Array) -> Any:
+    _check_integer_division(dividend, divisor)
+    return np.fmod(dividend, divisor) if node.attr("fmod") else np.mod(dividend, divisor)
+
+
+def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
+    if start.dtype.kind != "f":
+        return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype)
+    steps = np.full(_result_shape(node), delta.item(), start.dtype)
+    steps[:1] = start
+    return np.cumsum(steps, dtype=start.dtype)  # onnxruntime adds step by step, so rounding errors add up
+
+
+def _reduction(function: Callable[..., Any]) -> Kernel:
+    def kernel(node: Node, data: Array, axes: Array | None = None) -> Any:
+        chosen = tuple(node.attr("axes", ()) if axes is None else axes.tolist())
+        if not chosen and node.attr("noop_with_empty_axes"):
+            return data
+        exact = function(data.astype(object), axis=chosen or None, keepdims=bool(node.attr("keepdims")))
+        require(np.all(abs(exact) <= min(np.iinfo(data.dtype).max, 2**53)), "runtimes differ on results this large")
+        return np.asarray(exact, data.dtype)
+
+    return kernel
+
+
+def _elementwise(function: Callable[..., Any]) -> Kernel:
+    return lambda node, *arrays: function(*arrays)
+
+
+def _result_shape(node: Node, index: int = 0) -> tuple[int, ...]:
+    shape = node.outputs[index].static_shape
+    if shape is None:
+        raise Refusal("the shape of its result is unknown")
+    return shape
+
+
+MOVEMENT: dict[str, Kernel] = {
+    "Concat": lambda node, *parts: np.concatenate(parts, node.attr("axis")),
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": lambda node, data, shape: np.broadcast_to(data, np.broadcast_shapes(data.shape, shape.tolist())),
+    "Gather": lambda node, data, indices: np.take(data, indices, node.attr("axis")),
+    "Slice": _slice,
+    "Split": _split,
+    "Tile": lambda node, data, repeats: np.tile(data, repeats.tolist()),
+    "Transpose": lambda node, data: data.transpose(node.attr("perm")),
+    "Trilu": _trilu,
+}
+"""Ops that only copy elements, of any type."""
+
+_ARITHMETIC: dict[str, Kernel] = {
+    **{
+        op: _elementwise(function)
+        for op, function in {
+            "Abs": np.abs,
+            "Add": np.add,
+            "And": np.logical_and,
+            "Ceil": np.ceil,
+            "Equal": np.equal,
+            "Floor": np.floor,
+            "Greater": np.greater,
+            "GreaterOrEqual": np.greater_equal,
+            "IsNaN": np.isnan,
+            "Less": np.less,
+            "LessOrEqual": np.less_equal,
+            "Mul": np.multiply,
+            "Neg": np.negative,
+            "Not": np.logical_not,
+            "Or": np.logical_or,
+            "Reciprocal": np.reciprocal,
+            "Round": np.rint,
+            "Sqrt": np.sqrt,
+            "Sub": np.subtract,
+            "Where": np.where,
+            "Xor": np.logical_xor,
+        }.items()
+    },
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Div": _div,
+    "Max": lambda node, *arrays: reduce(np.maximum, arrays),
+    "Min": lambda node, *arrays: reduce(np.minimum, arrays),
+    "Range": _range,
+}
+
+_INTEGER_ARITHMETIC: dict[str, Kernel] = {"Mod": _mod}
+_SMALL_INTEGER_ARITHMETIC: dict[str, Kernel] = {"ReduceProd": _reduction(np.prod), "ReduceSum": _reduction(np.sum)}
+
+
+def _find_kernel(node: Node) -> Kernel | None:
+    if node.op in MOVEMENT:
+        return MOVEMENT[node.op]
+    dtypes = {value.dtype for value in (*node.inputs, *node.outputs) if value is not None}
+    if node.opset < 7 or not dtypes <= NATIVE_DTYPES:  # older opsets broadcast in their own way
+        return None
+    if dtypes <= _INTEGERS:
+        is_small = bool(node.inputs) and 0 < (node.input().nbytes or 0) <= 512
+        if kernel := _INTEGER_ARITHMETIC.get(node.op) or (is_small and _SMALL_INTEGER_ARITHMETIC.get(node.op)):
+            return kernel
+    if node.op == "Range" and node.output.dtype == _T.FLOAT16:
+        return None
+    return _ARITHMETIC.get(node.op)
+
+
+def has_kernel(node: Node) -> bool:
+    return node.op in VIEWS or node.op in ("Shape", "Size") or _find_kernel(node) is not None
+
+
+def run_kernel(node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    """The results of a node that has a kernel. Refuses where the op would fail or its result is undefined."""
+    first = inputs[0]
+    assert first is not None
+    if node.op in VIEWS:
+        shape = _result_shape(node)
+        require(np.prod(shape, dtype=object) == first.size, "the new shape has another number of elements")
+        return [first.reshaped(shape)]
+    if node.op in ("Shape", "Size"):
+        sizes = first.size if node.op == "Size" else first.shape[node.attr("start") : node.attr("end")]
+        return [Tensor.from_array(np.array(sizes, np.int64))]
+    kernel = _find_kernel(node)
+    assert kernel is not None
+    try:
+        with np.errstate(all="ignore"):
+            results = kernel(node, *(None if tensor is None else tensor.array() for tensor in inputs))
+    except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+        raise Refusal(f"it fails on its constant inputs: {error}") from None
+    # A copy, since a view would keep all of a large input in memory.
+    arrays = results if isinstance(results, list) else [results]
+    return [
+        Tensor.from_array(np.array(array, order="C", copy=None if array.base is None else True)) for array in arrays
+    ]

@@ -1,0 +1,176 @@
+"""Removing what no output depends on."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from onnx import FunctionProto, ModelProto
+
+from optimizer.graph import Graph, Node, Value
+from optimizer.rewrite import Context, Pass, Patch, graph_rule, rule
+from passes.simplify.functions import callee_key, function_key, nested_protos
+
+# Ops that compute the same whichever of their optional outputs are asked for.
+_WITH_OPTIONAL_OUTPUTS = ("Dropout", "LayerNormalization", "MaxPool", "SoftmaxCrossEntropyLoss", "Unique")
+_RECURRENT = ("GRU", "LSTM", "RNN")
+
+
+@graph_rule
+def remove_unused_nodes(graph: Graph, context: Context[None]) -> Iterator[Patch]:
+    """A node or a weight that nothing reads has no effect. Graph inputs stay."""
+    for node in reversed(graph.nodes):
+        # A node with no outputs at all can only be there for a side effect.
+        if node.alive and node.outputs and not any(value.uses for value in node.outputs):
+            yield Patch(node).remove_unused(node)
+    if weights := [value for value in graph.initializers if not value.uses]:
+        yield Patch(graph).remove_unused(*weights)
+
+
+@graph_rule
+def constants_to_initializers(graph: Graph, context: Context[None]) -> Iterator[Patch]:
+    """Constant(value) = an initializer, from IR version 4 on. A graph's output keeps its node."""
+    if graph.model.ir_version < 4:
+        return
+    patch = Patch(graph)
+    for node in graph.nodes:
+        if node.op == "Constant" and node.output.const is not None and not node.output.is_output and not node.mark:
+            patch.replace(node.output, node.output.const)
+    patch.note = f"{len(patch.replacements)} Constant nodes"
+    yield patch
+
+
+@rule(*_WITH_OPTIONAL_OUTPUTS, *_RECURRENT)
+def drop_optional_outputs(node: Node) -> Patch | None:
+    """op(x) with an optional output that nothing reads = op(x) without it."""
+    first = 0 if node.op in _RECURRENT else 1
+    unused = [index for index, value in enumerate(node.outputs) if index >= first and value.name and not value.uses]
+    if not unused:
+        return None
+    patch = Patch(node)
+    copy = patch.copy(node)
+    for index in unused:
+        copy.outputs[index].name = ""
+    while copy.outputs and not copy.outputs[-1].name:
+        copy.outputs.pop()
+    for old, new in zip(node.outputs, copy.outputs, strict=False):
+        patch.replace(old, new)
+    return patch
+
+
+@rule("If")
+def drop_if_outputs(node: Node) -> Patch | None:
+    """(a, unused) = If(c) is a = If(c) with branches that compute a alone."""
+    kept = [index for index, value in enumerate(node.outputs) if value.uses]
+    if len(kept) in (0, len(node.outputs)):
+        return None
+    patch = Patch(node)
+    copy = patch.copy(node)
+    for branch in copy.subgraphs:
+        _keep_outputs(branch, kept)
+    return _replace_outputs(patch, node, copy, kept)
+
+
+@rule("Loop")
+def drop_loop_outputs(node: Node) -> Patch | None:
+    """A Loop needs no scan output that is unread, and no carried value that only feeds itself."""
+    kept = _needed_loop_outputs(node)
+    carried = range(len(node.inputs) - 2)
+    dropped = [index for index in carried if index not in kept]
+    lacks_required_state = node.opset < 11 and len(dropped) == len(carried)
+    if len(kept) in (0, len(node.outputs)) or lacks_required_state:
+        return None
+    patch = Patch(node)
+    copy = patch.copy(node)
+    [body] = copy.subgraphs
+    _keep_outputs(body, [0, *(index + 1 for index in kept)])
+    body.inputs = {value: info for index, (value, info) in enumerate(body.inputs.items()) if index - 2 not in dropped}
+    copy.inputs = [value for index, value in enumerate(copy.inputs) if index - 2 not in dropped]
+    return _replace_outputs(patch, node, copy, kept)
+
+
+def _needed_loop_outputs(loop: Node) -> list[int]:
+    [body] = loop.subgraphs
+    states = {value: index for index, value in enumerate(list(body.inputs)[2:])}
+    kept = {index for index, value in enumerate(loop.outputs) if value.uses}
+    if len(kept) < len(loop.outputs):
+        next_states = {value: body.outputs[index + 1] for value, index in states.items()}
+        reached = _ancestors(body, [body.outputs[0], *(body.outputs[index + 1] for index in kept)], next_states)
+        kept.update(index for value, index in states.items() if value in reached)
+    return sorted(kept)
+
+
+def _ancestors(graph: Graph, roots: Sequence[Value], next_states: dict[Value, Value]) -> set[Value]:
+    reached: set[Value] = set()
+    pending = list(roots)
+    while pending:
+        value = pending.pop()
+        if value.graph is graph and value not in reached:
+            reached.add(value)
+            if value.producer is not None:
+                pending += value.producer.reads()
+            elif value in next_states:
+                pending.append(next_states[value])
+    return reached
+
+
+def _keep_outputs(body: Graph, kept: Sequence[int]) -> None:
+    """Trim the subgraph of a node that is not yet part of the model."""
+    body.sink.inputs = [body.outputs[index] for index in kept]
+    body.output_infos = [body.output_infos[index] for index in kept]
+    needed = _ancestors(body, body.outputs, {})
+    body.members = {node: None for node in body.members if not needed.isdisjoint(node.outputs)}
+    body.forget_order()
+
+
+def _replace_outputs(patch: Patch, old: Node, new: Node, kept: Sequence[int]) -> Patch:
+    new.outputs = [new.outputs[index] for index in kept]
+    for index, value in zip(kept, new.outputs, strict=True):
+        patch.replace(old.outputs[index], value)
+    return patch
+
+
+@graph_rule
+def remove_unused_imports(graph: Graph, context: Context[None]) -> Iterator[Patch]:
+    """A function that nothing calls, and an opset that no node is from, have no effect."""
+    header = graph.model.header
+    if graph.owner is not None or header.training_info or (not header.functions and len(header.opset_import) < 2):
+        return
+    uncalled = {function_key(function): function for function in header.functions}
+    domains = {"", "ai.onnx"}
+    # Subgraphs are walked in the IR, since those in a node's protobuf are out of date.
+    pending = [node.proto for node in graph.walk()]
+    while pending:
+        proto = pending.pop()
+        domains.add(proto.domain)
+        if (function := uncalled.pop(callee_key(proto), None)) is not None:
+            pending += nested_protos(function)
+    imports = [entry.domain for entry in header.opset_import if entry.domain not in domains]
+    if len(imports) == len(header.opset_import):
+        imports.pop()  # a model has to import something
+    if uncalled or imports:
+        note = ", ".join([*(function.name for function in uncalled.values()), *imports])
+        yield Patch(graph, note).edit_header(lambda edited: _remove_from(edited, list(uncalled.values()), imports))
+
+
+def _remove_from(header: ModelProto, functions: Sequence[FunctionProto], domains: Collection[str]) -> None:
+    keys = {function_key(function) for function in functions}
+    for index in reversed(range(len(header.functions))):
+        if function_key(header.functions[index]) in keys:
+            del header.functions[index]
+    for index in reversed(range(len(header.opset_import))):
+        if header.opset_import[index].domain in domains:
+            del header.opset_import[index]
+
+
+REMOVE_DEAD = Pass(
+    name="remove-dead",
+    summary="Remove nodes, weights, outputs of nodes, functions and opset imports that nothing uses.",
+    rules=[
+        drop_optional_outputs,
+        drop_if_outputs,
+        drop_loop_outputs,
+        remove_unused_nodes,
+        constants_to_initializers,
+        remove_unused_imports,
+    ],
+    helps="Always. Unused graph inputs stay, since callers still feed them.",
+    example=("y, unused = MaxPool(x); dead = Relu(x)", "y = MaxPool(x)"),
+)
