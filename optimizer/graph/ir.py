@@ -214,6 +214,8 @@ class Graph:
         self.output_infos: list[ValueInfoProto] = []
         self.value_infos: dict[str, ValueInfoProto] = {}
         """Types that the file declares for inner values. They may be stale, so they prove nothing."""
+        self.floors: dict[Dim, int] = {}
+        """Lower limits without which a node of this graph would fail. Read them through `shapes.floors`."""
         self.sink = Node(SINK, NodeProto(), self, ())
         self.members: dict[Node, None] = {}
         """The nodes, in no meaningful order."""

@@ -1,5 +1,5 @@
 """Inference of types, shapes and the values of small shape tensors."""
 
-from optimizer.shapes.infer import infer_model, infer_node
+from optimizer.shapes.infer import find_contradiction, infer_model, infer_node
 
-__all__ = ["infer_model", "infer_node"]
+__all__ = ["find_contradiction", "infer_model", "infer_node"]

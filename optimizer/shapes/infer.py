@@ -1,16 +1,30 @@
 """Inferring what a node's outputs are from what its inputs are."""
 
-from onnx import NodeProto, TensorProto, TypeProto, checker, shape_inference
+import math
+from contextlib import suppress
+from typing import cast
 
-from optimizer.graph.dims import Dim, symbol, unknown
+from optimizer.errors import Refusal
+from optimizer.graph.dims import Shape
 from optimizer.graph.ir import Graph, Model, Node, Value
-from optimizer.graph.schemas import find_schema
+from optimizer.shapes import arithmetic, indexing, layers, reshaping  # noqa: F401 (they fill SHAPE_RULES)
+from optimizer.shapes.calls import infer_call
+from optimizer.shapes.control import forget, infer_if, infer_loop, infer_other, infer_scan, taken_branch
+from optimizer.shapes.declared import ask_onnx, declared_outputs, input_facts
+from optimizer.shapes.dtypes import output_dtype
+from optimizer.shapes.elements import INTEGER_RANGES, MAX_ELEMENTS
+from optimizer.shapes.facts import SHAPE_RULES, Contradiction, Facts, facts_of, learn
+from optimizer.shapes.values import DATA_OPS, output_data
+
+_CONTROL_FLOW = {"If": infer_if, "Loop": infer_loop, "Scan": infer_scan}
 
 
 def infer_model(model: Model) -> None:
+    """Infer everything afresh from the declarations of the inputs."""
+    forget(model.graph)
     for value, info in model.graph.inputs.items():
         if value.const is None:
-            _learn(value, info.type, None)
+            learn(value, input_facts(value.name, info.type))
     _infer_graph(model.graph)
 
 
@@ -21,66 +35,68 @@ def _infer_graph(graph: Graph) -> None:
 
 def infer_node(node: Node) -> list[Value]:
     """Refine the node's outputs, which never loses a fact, and return those that changed."""
-    for subgraph in node.subgraphs:
-        _infer_graph(subgraph)
-    schema = find_schema(node.op, node.opset)
-    if schema is None or node.subgraphs or node.output.const is not None:
+    if node.op == "Constant" and node.outputs and node.output.const is not None:
         return []
-    proto = NodeProto(op_type=node.op, attribute=node.proto.attribute)
-    proto.input.extend(f"i{i}" if value else "" for i, value in enumerate(node.inputs))
-    proto.output.extend(f"o{i}" for i in range(len(node.outputs)))
-    symbols: dict[str, Dim] = {}
-    types = {}
-    data: dict[str, TensorProto] = {}
-    for name, value in zip(proto.input, node.inputs, strict=True):
-        if value is None:
-            continue
-        types[name] = _type_of(value, symbols)
-        if value.const is not None and value.const.blob is None and value.const.size <= 64:
-            value.const.write_to(data.setdefault(name, TensorProto()), node.model.blobs)
     try:
-        inferred = shape_inference.infer_node_outputs(
-            schema, proto, types, data, None, list(node.model.header.opset_import)
-        )
-    except (shape_inference.InferenceError, checker.ValidationError, ValueError):
+        proposed = propose(node)
+    except MemoryError:
+        raise
+    except Exception:  # an invalid node can trip a rule in any way, and then nothing is known of it
         return []
-    return [
-        value
-        for name, value in zip(proto.output, node.outputs, strict=True)
-        if name in inferred and _learn(value, inferred[name], symbols)
-    ]
+    return [value for value, facts in zip(node.outputs, proposed, strict=False) if learn(value, facts)]
 
 
-def _type_of(value: Value, symbols: dict[str, Dim]) -> TypeProto:
-    if value.container is not None:
-        return value.container
-    proto = TypeProto()
-    proto.tensor_type.elem_type = value.dtype
-    if value.shape is not None:
-        proto.tensor_type.shape.SetInParent()
-        for dim in value.shape:
-            if isinstance(dim, int):
-                proto.tensor_type.shape.dim.add(dim_value=dim)
-            else:
-                symbols[repr(dim)] = dim
-                proto.tensor_type.shape.dim.add(dim_param=repr(dim))
-    return proto
+def propose(node: Node) -> list[Facts]:
+    """What follows for each output from the inputs as they are known now."""
+    if node.op in SHAPE_RULES:
+        if node.op == "Identity" and node.input().container is not None:
+            return [facts_of(node.input())]
+        return _apply_rules(node)
+    if node.op in _CONTROL_FLOW:
+        return _CONTROL_FLOW[node.op](node, _infer_graph)
+    if node.subgraphs:
+        infer_other(node, _infer_graph)
+        return [facts._replace(shape=None) for facts in declared_outputs(node)]
+    return infer_call(node, _infer_graph) or ask_onnx(node) or declared_outputs(node)
 
 
-def _learn(value: Value, proto: TypeProto, symbols: dict[str, Dim] | None) -> bool:
-    before = value.dtype, value.shape
-    if not proto.HasField("tensor_type"):
-        value.container = proto
-        return False
-    value.dtype = proto.tensor_type.elem_type or value.dtype
-    if proto.tensor_type.HasField("shape"):
-        dims: list[Dim] = []
-        for axis, dim in enumerate(proto.tensor_type.shape.dim):
-            if dim.HasField("dim_value") and dim.dim_value >= 0:
-                dims.append(dim.dim_value)
-            elif symbols is None:
-                dims.append(symbol(dim.dim_param) if dim.dim_param not in ("", "?") else unknown())
-            else:
-                dims.append(symbols.get(dim.dim_param) or (value.shape[axis] if value.shape else unknown()))
-        value.shape = tuple(dims)
-    return before != (value.dtype, value.shape)
+def _apply_rules(node: Node) -> list[Facts]:
+    try:
+        result = SHAPE_RULES[node.op](node)
+    except (Refusal, Contradiction):
+        result = None
+    shapes = result if isinstance(result, list) else [result]
+    proposed = []
+    for index in range(len(node.outputs)):
+        shape = shapes[index] if index < len(shapes) else None
+        dtype, data = output_dtype(node, index), None
+        if dtype in INTEGER_RANGES and node.op in DATA_OPS and shape is not None and _is_small(shape):
+            with suppress(Refusal):
+                data = output_data(node, index, dtype, cast("tuple[int, ...]", shape))
+        elif not dtype and (by_onnx := ask_onnx(node)):
+            dtype = by_onnx[index].dtype
+        proposed.append(Facts(dtype, shape, data))
+    return proposed
+
+
+def _is_small(shape: Shape) -> bool:
+    return all(isinstance(dim, int) for dim in shape) and 0 <= cast("int", math.prod(shape)) <= MAX_ELEMENTS
+
+
+def find_contradiction(model: Model) -> str | None:
+    """Describe the first node that is certain to run and cannot work on the shapes that it gets."""
+    return _contradiction_in(model.graph)
+
+
+def _contradiction_in(graph: Graph) -> str | None:
+    for node in graph.nodes:
+        try:
+            if node.op in SHAPE_RULES:
+                SHAPE_RULES[node.op](node)
+            elif node.op == "If" and (branch := taken_branch(node)) and (found := _contradiction_in(branch)):
+                return found
+        except Contradiction as contradiction:
+            return f"the {node.op} node '{node.label}' cannot run: {contradiction}"
+        except Exception:  # unknown inputs, or a fault that is not one of shapes
+            continue
+    return None

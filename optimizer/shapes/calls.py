@@ -1,0 +1,78 @@
+"""Inference through calls of a model's local functions."""
+
+from weakref import WeakKeyDictionary
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, ValueInfoProto
+
+from optimizer.graph.from_proto import graph_from_proto, subgraph_protos
+from optimizer.graph.ir import Model, Node
+from optimizer.shapes.control import InferGraph
+from optimizer.shapes.facts import Facts, assign, facts_of
+
+MAX_NODES_PER_CALL = 50_000
+MAX_CALL_DEPTH = 32
+
+
+class _Library:
+    """A model's functions, and what is left to spend on the outermost call in progress."""
+
+    def __init__(self, header: ModelProto) -> None:
+        self.count = len(header.functions)
+        self.functions = {(each.domain, each.name, each.overload): each for each in header.functions}
+        self.depth = 0
+        self.budget = 0
+
+
+_libraries: WeakKeyDictionary[Model, _Library] = WeakKeyDictionary()
+
+
+def infer_call(node: Node, infer_graph: InferGraph) -> list[Facts] | None:
+    """Infer a throwaway copy of the function's body. None if the node calls no function, or one that is too large."""
+    model = node.model
+    library = _libraries.get(model)
+    if library is None or (not library.depth and library.count != len(model.header.functions)):
+        library = _libraries[model] = _Library(model.header)
+    function = library.functions.get((node.proto.domain, node.proto.op_type, node.proto.overload))
+    if function is None or node.subgraphs:
+        return None
+    library.budget = (library.budget if library.depth else MAX_NODES_PER_CALL) - len(function.node)
+    if library.budget < 0 or library.depth >= MAX_CALL_DEPTH:
+        return None
+    scratch = Model(ModelProto(ir_version=model.ir_version, opset_import=function.opset_import), model.blobs)
+    _libraries[scratch] = library
+    body = scratch.graph = graph_from_proto(_instance(function, node), scratch, None, {})
+    for parameter, argument in zip(body.inputs, node.reads(), strict=False):
+        assign(parameter, facts_of(argument))
+        parameter.const = argument.const
+    library.depth += 1
+    try:
+        infer_graph(body)
+    finally:
+        library.depth -= 1
+    return [facts_of(value) for value in body.outputs]
+
+
+def _instance(function: FunctionProto, call: Node) -> GraphProto:
+    given = [name for index, name in enumerate(function.input) if call.optional_input(index) is not None]
+    graph = GraphProto(
+        node=function.node,
+        input=[ValueInfoProto(name=name) for name in given],
+        output=[ValueInfoProto(name=name) for name in function.output],
+    )
+    attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.proto.attribute)}
+    _bind(graph, attributes, set(function.input).difference(given))
+    return graph
+
+
+def _bind(graph: GraphProto, attributes: dict[str, AttributeProto], absent: set[str]) -> None:
+    for node in graph.node:
+        node.input[:] = ["" if name in absent else name for name in node.input]
+        for body in subgraph_protos(node):
+            _bind(body, attributes, absent)
+        for index, attribute in reversed(list(enumerate(node.attribute))):
+            if attribute.ref_attr_name in attributes:
+                name = attribute.name
+                attribute.CopyFrom(attributes[attribute.ref_attr_name])
+                attribute.name = name
+            elif attribute.ref_attr_name:
+                del node.attribute[index]

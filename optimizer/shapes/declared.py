@@ -1,0 +1,121 @@
+"""Between facts and the TypeProtos of a model's declarations and of onnx's own inference."""
+
+from collections.abc import Callable
+
+import numpy as np
+from onnx import NodeProto, TensorProto, TensorShapeProto, TypeProto, checker, shape_inference
+
+from optimizer.graph.dims import UNNAMED, Dim, symbol, unknown, unnamed_symbol
+from optimizer.graph.ir import Node, Value
+from optimizer.graph.schemas import find_schema
+from optimizer.graph.tensor import Tensor, numpy_dtype
+from optimizer.shapes.elements import MAX_ELEMENTS, numbers
+from optimizer.shapes.facts import Facts
+
+
+def from_type(proto: TypeProto, size_of: Callable[[int, TensorShapeProto.Dimension], Dim]) -> Facts:
+    if not proto.HasField("tensor_type"):
+        return Facts(container=proto if proto.WhichOneof("value") else None)
+    tensor = proto.tensor_type
+    shape = tuple(size_of(*each) for each in enumerate(tensor.shape.dim)) if tensor.HasField("shape") else None
+    return Facts(tensor.elem_type if tensor.elem_type in TensorProto.DataType.values() else 0, shape)
+
+
+def _is_fixed(dim: TensorShapeProto.Dimension) -> bool:
+    return dim.HasField("dim_value") and dim.dim_value >= 0
+
+
+def input_facts(name: str, proto: TypeProto) -> Facts:
+    """What the main graph's declaration promises of an input."""
+
+    def size_of(axis: int, dim: TensorShapeProto.Dimension) -> Dim:
+        if _is_fixed(dim):
+            return dim.dim_value
+        is_named = isinstance(dim.dim_param, str) and dim.dim_param.strip() not in UNNAMED
+        return symbol(dim.dim_param) if is_named else unnamed_symbol(name, axis)
+
+    return from_type(proto, size_of)
+
+
+def without_sizes(proto: TypeProto) -> Facts:
+    """The type and rank alone."""
+    facts = from_type(proto, lambda axis, dim: unknown())
+    return facts._replace(container=without_shapes(facts.container))
+
+
+def without_shapes(container: TypeProto | None) -> TypeProto | None:
+    if container is None:
+        return None
+    copy = inner = TypeProto()
+    copy.CopyFrom(container)
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    if kind == "tensor_type":
+        inner.tensor_type.ClearField("shape")
+    return copy
+
+
+def declared_outputs(node: Node) -> list[Facts]:
+    """For an op that nothing is known of, the types and ranks that the file declares."""
+    graph, facts = node.graph, []
+    for value in node.outputs:
+        info = graph.output_infos[graph.outputs.index(value)] if value.is_output else graph.value_infos.get(value.name)
+        facts.append(without_sizes(info.type) if info is not None and node.alive else Facts())
+    return facts
+
+
+def ask_onnx(node: Node) -> list[Facts] | None:
+    """What onnx's own inference says of the outputs. None if it does not know the op."""
+    domain, _, op = node.op.rpartition("::")
+    schema = find_schema(op, node.model.opsets.get(domain, 0), domain)
+    if schema is None:
+        return None
+    proto = NodeProto(op_type=op, domain=domain, attribute=node.proto.attribute)
+    proto.input.extend(f"i{index}" if value else "" for index, value in enumerate(node.inputs))
+    proto.output.extend(f"o{index}" if value.name else "" for index, value in enumerate(node.outputs))
+    given = {name: value for name, value in zip(proto.input, node.inputs, strict=True) if value is not None}
+    if not all(value.dtype or value.container is not None for value in given.values()):
+        return [Facts()] * len(node.outputs)
+    # A name would outlive its meaning inside a sequence's type.
+    names: dict[Dim, str] | None = None if any("(tensor" in kind for kind in schema.outputs[0].types) else {}
+    types = {name: _to_type(value, names) for name, value in given.items()}
+    data = {name: tensor for name, value in given.items() if (tensor := _small_tensor(value)) is not None}
+    try:
+        inferred = shape_inference.infer_node_outputs(
+            schema, proto, types, data, None, list(node.model.header.opset_import)
+        )
+    except (shape_inference.InferenceError, checker.ValidationError):
+        return [Facts()] * len(node.outputs)
+    dims = {name: dim for dim, name in (names or {}).items()}
+
+    def size_of(axis: int, dim: TensorShapeProto.Dimension) -> Dim:
+        return dim.dim_value if _is_fixed(dim) else dims.get(dim.dim_param) or unknown()
+
+    return [from_type(inferred[name], size_of) if name in inferred else Facts() for name in proto.output]
+
+
+def _to_type(value: Value, names: dict[Dim, str] | None) -> TypeProto:
+    if value.container is not None:
+        return value.container
+    proto = TypeProto()
+    proto.tensor_type.elem_type = value.dtype
+    if value.shape is not None:
+        proto.tensor_type.shape.SetInParent()
+        for dim in value.shape:
+            entry = proto.tensor_type.shape.dim.add()
+            if isinstance(dim, int):
+                entry.dim_value = dim
+            elif names is not None:
+                entry.dim_param = names.setdefault(dim, f"\0{len(names)}")
+    return proto
+
+
+def _small_tensor(value: Value) -> TensorProto | None:
+    tensor = value.const
+    if tensor is None and (items := numbers(value)) is not None:
+        tensor = Tensor.from_array(np.array(items, numpy_dtype(value.dtype)).reshape(value.static_shape or ()))
+    if tensor is None or tensor.blob is not None or tensor.size > MAX_ELEMENTS:
+        return None
+    proto = TensorProto()
+    tensor.write_to(proto, value.graph.model.blobs)
+    return proto

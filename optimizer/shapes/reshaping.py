@@ -1,0 +1,193 @@
+"""Shapes of the ops that regroup, repeat or create elements."""
+
+import math
+from collections.abc import Sequence
+
+from optimizer.errors import Refusal
+from optimizer.graph.dims import Dim, Expr, Shape, exact_quotient, unknown
+from optimizer.graph.ir import Node, Value
+from optimizer.graph.operands import known_shape
+from optimizer.shapes.arithmetic import broadcast_shapes
+from optimizer.shapes.elements import dims_operand, elements, floats, named_elements, numbers_operand
+from optimizer.shapes.facts import Contradiction, checked_axis, shape_rule, unknown_shape
+from optimizer.shapes.floors import larger, note_floor, ordered
+
+
+@shape_rule("Reshape")
+def _reshape(node: Node) -> Shape | None:
+    target, source = dims_operand(node, "shape"), node.input().shape
+    if target is None:
+        return None
+    copies = not node.attrs.get("allowzero")
+    dims = [_reshaped_dim(node, target, axis) if copies else _literal_dim(node, d) for axis, d in enumerate(target)]
+    open_axes = [axis for axis, dim in enumerate(dims) if dim is None]
+    others = [dim for dim in dims if dim is not None]
+    if -1 in target:
+        for dim in others:
+            note_floor(node, dim, 1)
+    if source is not None and len(open_axes) <= 1:
+        total, known = math.prod(source), math.prod(others)
+        if _cannot_hold(total, known, bool(open_axes)):
+            raise Contradiction(f"{list(source)} cannot be reshaped to {list(target)}")
+        if open_axes and known != 0 and (target[open_axes[0]] == -1 or ordered(node.graph, 1, known)):
+            dims[open_axes[0]] = _remaining_size(source, others)
+    return tuple(unknown() if dim is None else dim for dim in dims)
+
+
+def _cannot_hold(total: Dim, known: Dim, has_open_axis: bool) -> bool:
+    if not (isinstance(total, int) and isinstance(known, int)):
+        return False
+    return bool(known and total % known) if has_open_axis else total != known
+
+
+def _remaining_size(source: Shape, others: Sequence[Dim]) -> Dim:
+    """Cancels equal sizes first, which keeps the products small."""
+    left, divisors = list(source), []
+    for dim in others:
+        if dim in left:
+            left.remove(dim)
+        else:
+            divisors.append(dim)
+    return math.prod(left) // math.prod(divisors)
+
+
+def _literal_dim(node: Node, item: Dim) -> Dim | None:
+    return item if ordered(node.graph, 0, item) else None
+
+
+def _reshaped_dim(node: Node, target: Shape, axis: int) -> Dim | None:
+    """The size that one item of the target gives, where 0 copies the input's size. None if the rest settles it."""
+    item, source = target[axis], node.input().shape
+    copied = source[axis] if source is not None and axis < len(source) else None
+    if item == 0:
+        return copied
+    if item == copied or ordered(node.graph, 1, item):
+        return item
+    if source is None or not ordered(node.graph, 0, item):
+        return None
+    if copied is None or exact_quotient(copied, item) is not None:
+        return item
+    # An item of 0 then asks for a full result from an empty input, which fails unless a second size is 0 as well.
+    empties_input = exact_quotient(math.prod(source), item) is not None
+    rest_is_explicit = all(other != 0 and ordered(node.graph, 0, other) for other in target)
+    repeats = any(other == item for other in (*target[:axis], *target[axis + 1 :]))
+    return item if empties_input and rest_is_explicit and not repeats else None
+
+
+@shape_rule("Flatten")
+def _flatten(node: Node) -> Shape | None:
+    shape, axis = node.input().shape, node.attr("axis")
+    return unknown_shape(2) if shape is None else (math.prod(shape[:axis]), math.prod(shape[axis:]))
+
+
+@shape_rule("Squeeze")
+def _squeeze(node: Node) -> Shape | None:
+    shape, axes = known_shape(node.input()), numbers_operand(node, "axes")
+    if not axes:
+        if any(isinstance(dim, Expr) and not ordered(node.graph, 2, dim) for dim in shape):
+            return None
+        # Runtimes disagree on whether an empty list means every axis or none.
+        return None if axes is not None and 1 in shape else tuple(dim for dim in shape if dim != 1)
+    dropped = {checked_axis(axis, len(shape)) for axis in axes}
+    if any(isinstance(shape[axis], int) and shape[axis] != 1 for axis in dropped):
+        raise Contradiction(f"axes {list(axes)} of {list(shape)} cannot be squeezed")
+    return tuple(dim for axis, dim in enumerate(shape) if axis not in dropped)
+
+
+@shape_rule("Unsqueeze")
+def _unsqueeze(node: Node) -> Shape | None:
+    shape, axes = list(known_shape(node.input())), dims_operand(node, "axes") or ()
+    rank = len(shape) + len(axes)
+    added = {checked_axis(axis, rank) for axis in axes if isinstance(axis, int)}
+    if len(added) != len(axes):
+        return unknown_shape(rank)
+    for axis in sorted(added):
+        shape.insert(axis, 1)
+    return tuple(shape)
+
+
+@shape_rule("Transpose")
+def _transpose(node: Node) -> Shape | None:
+    shape, perm = node.input().shape, node.attrs.get("perm")
+    if shape is None:
+        return unknown_shape(len(perm)) if perm else None
+    if perm and len(perm) != len(shape):
+        raise Contradiction(f"{list(perm)} is no order for the axes of {list(shape)}")
+    return tuple(shape[axis] for axis in perm) if perm else shape[::-1]
+
+
+def given_sizes(node: Node, value: Value) -> Shape:
+    """The elements of an input that holds sizes."""
+    items = named_elements(value)
+    if items is None:
+        raise Refusal("the rank is unknown")
+    return tuple(larger(node.graph, item, 0) for item in items)
+
+
+@shape_rule("Expand")
+def _expand(node: Node) -> Shape:
+    return broadcast_shapes(known_shape(node.input()), given_sizes(node, node.input(1)))
+
+
+@shape_rule("ConstantOfShape")
+def _constant_of_shape(node: Node) -> Shape:
+    return given_sizes(node, node.input())
+
+
+@shape_rule("Tile")
+def _tile(node: Node) -> Shape | None:
+    if node.opset < 6:
+        return None
+    shape, repeats = node.input().shape, named_elements(node.input(1))
+    if shape is None or repeats is None:
+        return unknown_shape(node.input().rank if repeats is None else len(repeats))
+    return tuple(dim * count for dim, count in zip(shape, given_sizes(node, node.input(1)), strict=True))
+
+
+@shape_rule("Range")
+def _range(node: Node) -> Shape:
+    start, limit, delta = (named_elements(value) for value in node.reads())
+    if start and limit and delta and isinstance(step := delta[0], int) and step:
+        distance = limit[0] - start[0] if step > 0 else start[0] - limit[0]
+        return (larger(node.graph, (distance + abs(step) - 1) // abs(step), 0),)
+    given = [array.item() for value in node.reads() if (array := floats(value)) is not None]
+    if len(given) == 3 and given[2]:
+        length = (given[1] - given[0]) / given[2]
+        # Close to a whole number, the length depends on the precision that a runtime divides in.
+        if all(number.is_integer() and abs(number) < 2**22 for number in given) or (
+            abs(length - round(length)) > 1e-5 * max(abs(given[0] / given[2]), abs(length), 1)
+        ):
+            return (max(math.ceil(length), 0),)
+    return (unknown(),)
+
+
+@shape_rule("Shape")
+def _shape(node: Node) -> Shape:
+    shape = node.input().shape
+    return (unknown(),) if shape is None else (len(shape[node.attrs.get("start") : node.attrs.get("end")]),)
+
+
+@shape_rule("Size")
+def _size(node: Node) -> Shape:
+    return ()
+
+
+@shape_rule("DepthToSpace", "SpaceToDepth")
+def _move_blocks(node: Node) -> Shape | None:
+    if node.input().shape is None:
+        return unknown_shape(4)
+    (batch, channels, height, width), block = known_shape(node.input()), node.attr("blocksize")
+    if node.op == "DepthToSpace":
+        return batch, channels // (block * block), height * block, width * block
+    if any(isinstance(dim, int) and dim % block for dim in (height, width)):
+        raise Contradiction(f"{height} by {width} cannot be cut into blocks of {block}")
+    return batch, channels * block * block, height // block, width // block
+
+
+@shape_rule("OneHot")
+def _one_hot(node: Node) -> Shape:
+    shape, depth = known_shape(node.input()), elements(node.input(1))
+    if depth is None and (array := floats(node.input(1))) is not None:
+        depth = (int(array.item()),)
+    axis = checked_axis(node.attr("axis"), len(shape) + 1)
+    return (*shape[:axis], larger(node.graph, depth[0], 0) if depth else unknown(), *shape[axis:])
