@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optimizer.memory.allocator import Allocation, Buffer, allocate, find_overlap, lower_bound
-from optimizer.memory.allocator_greedy import best_fit_in_time, first_fit
-from optimizer.memory.allocator_problem import Effort, Problem
-from optimizer.memory.allocator_search import Search
-from optimizer.memory.allocator_skyline import skyline_passes
+from optimizer.memory.allocator.greedy import best_fit_in_time, first_fit
+from optimizer.memory.allocator.problem import Effort, Problem
+from optimizer.memory.allocator.search import Search
+from optimizer.memory.allocator.skyline import skyline_passes
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 

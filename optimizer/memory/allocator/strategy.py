@@ -5,10 +5,10 @@ from itertools import count
 
 import numpy as np
 
-from optimizer.memory.allocator_greedy import best_fit_in_time, first_fit
-from optimizer.memory.allocator_problem import Effort, Ints, Problem
-from optimizer.memory.allocator_search import MAX_BUFFERS, Search
-from optimizer.memory.allocator_skyline import skyline_passes
+from optimizer.memory.allocator.greedy import best_fit_in_time, first_fit
+from optimizer.memory.allocator.problem import Effort, Ints, Problem
+from optimizer.memory.allocator.search import MAX_BUFFERS, Search
+from optimizer.memory.allocator.skyline import skyline_passes
 
 # Gaps are the share by which the arena exceeds the lower bound.
 _CLOSE_GAP = 0.01

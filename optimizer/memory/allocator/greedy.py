@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
-from optimizer.memory.allocator_problem import UNREACHABLE, Effort, Ints, Problem
+from optimizer.memory.allocator.problem import UNREACHABLE, Effort, Ints, Problem
 
 
 def first_fit(problem: Problem, order: Ints, effort: Effort) -> Ints:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from optimizer.memory.allocator_problem import UNREACHABLE, Effort, Floats, Ints, Problem
+from optimizer.memory.allocator.problem import UNREACHABLE, Effort, Floats, Ints, Problem
 
 MAX_BUFFERS = 2000
 """The search keeps tables that are quadratic in the number of buffers."""

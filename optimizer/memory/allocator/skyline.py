@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 
 import numpy as np
 
-from optimizer.memory.allocator_problem import UNREACHABLE, Effort, Floats, Ints, Problem
+from optimizer.memory.allocator.problem import UNREACHABLE, Effort, Floats, Ints, Problem
 
 _WIDE_VALLEY = 2048
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optimizer.memory.allocator_problem import Problem
-from optimizer.memory.allocator_strategy import place
+from optimizer.memory.allocator.problem import Problem
+from optimizer.memory.allocator.strategy import place
 
 DEFAULT_STEPS = 600_000
 MAX_TOTAL_SIZE = 1 << 60

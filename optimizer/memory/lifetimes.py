@@ -1,0 +1,65 @@
+"""When each tensor is written and when it is last needed, on one clock for a graph and all its subgraphs."""
+
+from onnx import TensorProto
+
+from optimizer.graph import Graph, Node, Value
+
+
+class Lifetimes:
+    """A subgraph's steps follow its node's, and end with one for its sink, at which its results are handed over."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.steps: list[Node] = []
+        self.first: dict[Value, int] = {}
+        """The step that writes each tensor that is no constant and has a fixed size."""
+        self.last: dict[Value, int] = {}
+        """The last step that needs it. The model's outputs last beyond the final step."""
+        self.unplanned: dict[Value, str] = {}
+        """The tensors that can have no address, and why."""
+        self._visit(graph, 0)
+
+    def _visit(self, graph: Graph, entered: int) -> None:
+        steps, last = self.steps, self.last
+        for value in graph.required_inputs:
+            self._define(value, entered)
+        for node in graph.nodes:
+            step = len(steps)
+            steps.append(node)
+            for value in node.outputs:
+                if value.name and node.op != "Constant":
+                    self._define(value, step)
+            needed = node.inputs
+            if node.subgraphs:
+                for subgraph in node.subgraphs:
+                    self._visit(subgraph, step)
+                    steps.append(subgraph.sink)
+                # A body may run many times, so nothing that the node reads or writes is free before it is done.
+                step, needed = len(steps) - 1, [*node.reads(), *node.outputs]
+            for read in needed:
+                if read is not None and read in last:
+                    last[read] = step
+        for value in (*graph.outputs, *(graph.inputs if graph.owner else ())):
+            if value in last:
+                last[value] = len(steps)
+
+    def _define(self, value: Value, step: int) -> None:
+        if reason := why_unplanned(value):
+            self.unplanned[value] = reason
+        else:
+            self.first[value] = self.last[value] = step
+
+
+def why_unplanned(value: Value) -> str | None:
+    if value.container is not None:
+        return "it is a sequence, map or optional value"
+    if value.dtype == TensorProto.STRING:
+        return "it holds strings"
+    if not value.dtype:
+        return "its type is not known"
+    if value.shape is not None:
+        for dim in value.shape:
+            if not isinstance(dim, int) or dim < 0:
+                break
+        else:
+            return None
+    return "its size is not known before the model runs"

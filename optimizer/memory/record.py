@@ -1,0 +1,51 @@
+"""The views that `special-stages` or `buffer-fusing` chose, as recorded in the model's metadata."""
+
+import json
+
+from onnx import ModelProto
+
+from optimizer.graph import Model
+from optimizer.memory.policies import find_views
+from optimizer.memory.views import Views
+from optimizer.targets import Memory, Target, load_target
+
+KEY = "opt.views"
+FORMAT = 1
+
+
+def device_memory(target: Target, policy: str) -> Memory:
+    """The target's memory if it has this policy, else that of the built-in target of that name."""
+    return target.memory if target.memory.policy == policy else load_target(policy).memory
+
+
+def encode_views(views: Views) -> str:
+    entries = [[child.name, link.parent.name, link.starts] for child, link in views.links.items()]
+    return json.dumps({"format": FORMAT, "policy": views.memory.policy, "views": entries}, separators=(",", ":"))
+
+
+def read_record(header: ModelProto) -> str | None:
+    return next((entry.value for entry in header.metadata_props if entry.key == KEY), None)
+
+
+def write_record(header: ModelProto, record: str | None) -> None:
+    for index in reversed(range(len(header.metadata_props))):
+        if header.metadata_props[index].key == KEY:
+            del header.metadata_props[index]
+    if record is not None:
+        header.metadata_props.add(key=KEY, value=record)
+
+
+def views_for(model: Model, target: Target) -> Views:
+    """The target's views. A target with the default policy takes the recorded ones, in its own memory.
+
+    A record is only ever compared: it counts if its policy still finds exactly the same views in the graph.
+    """
+    record = read_record(model.header) if target.memory.policy == "cpu" else None
+    for policy in ("vpu", "cldnn"):
+        if record and f'"policy":"{policy}"' in record[:40]:
+            views = find_views(model, device_memory(target, policy), target.state)
+            if encode_views(views) == record:
+                views.memory = target.memory
+                views.aligned.clear()
+                return views
+    return find_views(model, target.memory, target.state)

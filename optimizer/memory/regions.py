@@ -1,0 +1,142 @@
+"""Giving each root tensor a region and an offset."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from optimizer.errors import UsageError, unknown_name
+from optimizer.graph import Model, Value
+from optimizer.graph.traits import ELEMENTWISE
+from optimizer.memory.allocator import MAX_TOTAL_SIZE, Buffer, allocate
+from optimizer.memory.load import Load
+from optimizer.memory.views import Views
+
+SCRATCH_REGIONS = ("arena", "cmx", "ddr")
+"""The regions that hold intermediates."""
+
+
+@dataclass(slots=True)
+class Root:
+    """The buffer of a tensor and all its views. It is live from step `first` to step `last`, inclusive."""
+
+    value: Value
+    size: int
+    first: int
+    last: int
+    region: str
+    offset: int = 0
+
+    def as_buffer(self) -> Buffer:
+        return Buffer(self.first, self.last + 1, self.size)
+
+
+class Region(NamedTuple):
+    size: int
+    lower_bound: int
+
+
+class State(NamedTuple):
+    output: Value
+    input: Value
+    staged: bool
+    """Whether the new value is ready while the old one is still needed, so that it is copied after the last node."""
+
+
+class Placement(NamedTuple):
+    roots: dict[Value, Root]
+    regions: dict[str, Region]
+    state: list[State]
+
+
+def place_roots(model: Model, views: Views, state: tuple[tuple[str, str], ...], steps: int) -> Placement:
+    """`steps` bounds the allocator's search."""
+    roots, owners = _gather(views)
+    if sum(root.size for root in roots.values()) > MAX_TOTAL_SIZE:
+        raise UsageError(f"cannot plan memory: the tensors add up to more than {MAX_TOTAL_SIZE} bytes")
+    regions = {"arena": Region(0, 0)}
+    pairs = [_pair_state(model, views, roots, *names) for names in state]
+    if views.memory.policy == "vpu":
+        regions["cmx"] = _fill_cmx(views, roots, owners, steps)
+    scratch = "ddr" if views.memory.policy == "vpu" else "arena"
+    regions[scratch] = _allocate([root for root in roots.values() if root.region == "arena"], scratch, steps)
+    for name in ("input", "output"):
+        regions[name] = _stack([root for root in roots.values() if root.region == name])
+    if pairs:
+        regions["state"] = _stack([roots[pair.input] for pair in pairs])
+        for pair in pairs:
+            if not pair.staged:
+                roots[pair.output].offset = roots[pair.input].offset
+    return Placement(roots, regions, pairs)
+
+
+def _gather(views: Views) -> tuple[dict[Value, Root], dict[Value, Root]]:
+    """The roots, and the root of each view."""
+    first, last = views.lifetimes.first, views.lifetimes.last
+    roots = {
+        value: Root(value, views.root_size(value), step, last[value], views.external.get(value, "arena"))
+        for value, step in first.items()
+        if value not in views.links
+    }
+    owners: dict[Value, Root] = {}
+    for child in views.top_down():
+        parent = views.links[child].parent
+        root = owners[child] = owners.get(parent) or roots[parent]
+        root.first, root.last = min(root.first, first[child]), max(root.last, last[child])
+    return roots, owners
+
+
+def _pair_state(model: Model, views: Views, roots: dict[Value, Root], output_name: str, input_name: str) -> State:
+    outputs = {value.name: value for value in model.graph.outputs}
+    inputs = {value.name: value for value in model.graph.required_inputs}
+    if output_name not in outputs:
+        raise unknown_name("state output", output_name, outputs)
+    if input_name not in inputs:
+        raise unknown_name("state input", input_name, inputs)
+    new, old = outputs[output_name], inputs[input_name]
+    if new not in roots or old not in roots or (new.dtype, new.shape) != (old.dtype, old.shape):
+        raise UsageError(f"--state {output_name}={input_name}: the two must have the same type and fixed shape")
+    if roots[old].region == "state":
+        raise UsageError(f"--state {output_name}={input_name}: '{input_name}' is the input of two pairs")
+    writer = new.producer
+    # An elementwise op may read the old value as it writes the new one, but not through a view.
+    same_step_is_safe = (
+        writer is not None and writer.op in ELEMENTWISE and not any(link.parent is old for link in views.links.values())
+    )
+    is_free = roots[old].last < roots[new].first + same_step_is_safe and roots[new].region == "output"
+    roots[old].region = "state"
+    if is_free:
+        roots[new].region = "state"
+    return State(new, old, staged=not is_free and new is not old)
+
+
+def _fill_cmx(views: Views, roots: dict[Value, Root], owners: dict[Value, Root], steps: int) -> Region:
+    """What hardware ops write goes into CMX in the order of execution, for as long as there is room."""
+    capacity = views.memory.cmx_bytes
+    wanted = {(root := owners.get(value) or roots[value]).value: root for value in views.fast}
+    load = Load(len(views.lifetimes.steps))
+    chosen = [
+        root
+        for root in wanted.values()
+        if root.region == "arena" and load.change_within([(root.first, root.last, root.size)], capacity)
+    ]
+    _allocate(chosen, "cmx", steps)
+    for root in chosen:
+        if root.offset + root.size > capacity:
+            root.region = "arena"
+    kept = [root for root in chosen if root.region == "cmx"]
+    peak = Load(len(views.lifetimes.steps), ((root.first, root.last, root.size) for root in kept)).peak()
+    return Region(max((root.offset + root.size for root in kept), default=0), peak)
+
+
+def _allocate(roots: list[Root], region: str, steps: int) -> Region:
+    allocation = allocate([root.as_buffer() for root in roots], steps=steps)
+    for root, offset in zip(roots, allocation.offsets, strict=True):
+        root.region, root.offset = region, offset
+    return Region(allocation.size, allocation.lower_bound)
+
+
+def _stack(roots: list[Root]) -> Region:
+    size = 0
+    for root in roots:
+        root.offset = size
+        size += root.size
+    return Region(size, size)
