@@ -1,5 +1,5 @@
 """Passes that mirror OpenVINO's clDNN plugin for Intel GPUs."""
 
-from optimizer.rewrite import Pass
+from passes.cldnn.deconv import DECONV_TO_CONV, DECONV_TO_SUBPIXEL
 
-PASSES: list[Pass] = []
+PASSES = [DECONV_TO_CONV, DECONV_TO_SUBPIXEL]

@@ -1,0 +1,26 @@
+"""Reshapes that hold at every dynamic size, for the passes that change a tensor's layout."""
+
+from collections.abc import Sequence
+
+from optimizer.graph import Dim, Value
+from optimizer.rewrite import Patch, require
+
+
+def reshaped(patch: Patch, value: Value, shape: Sequence[Dim]) -> Value:
+    """`value` under another shape. Dynamic sizes must stay on their axis, but for one."""
+    require(0 not in shape, "its tensors are empty")
+    if value.shape == tuple(shape):
+        return value
+    entries = _entries(value, shape)
+    require(entries.count(-1) < 2, "more than one of its sizes is dynamic; pass --input-shape")
+    return patch.op("Reshape", value, shape=entries)
+
+
+def can_reshape(value: Value, shape: Sequence[Dim]) -> bool:
+    """Whether a constant can describe the shape to a Reshape."""
+    return _entries(value, shape).count(-1) < 2
+
+
+def _entries(value: Value, shape: Sequence[Dim]) -> list[int]:
+    old = dict(enumerate(value.shape or ()))
+    return [size if isinstance(size, int) else 0 if old.get(axis) == size else -1 for axis, size in enumerate(shape)]

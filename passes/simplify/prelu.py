@@ -1,0 +1,97 @@
+"""Recognizing a leaky ReLU that is spelt with two plain ones."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from optimizer.graph import Array, Node, Value
+from optimizer.graph.operands import constant_array
+from optimizer.rewrite import Patch, Refusal, require, rule
+
+_MAX_FACTORS = 4
+
+
+class _Scaled(NamedTuple):
+    """A value that is `base` times `sign` and all the factors, as computed by `nodes`."""
+
+    base: Value
+    sign: int
+    factors: tuple[Value, ...] = ()
+    nodes: tuple[Node, ...] = ()
+
+
+@rule("Add", "Sub")
+def prelu_from_relus(node: Node) -> Patch | None:
+    """relu(x) - a * relu(-x) = prelu(x, a), which is a LeakyRelu if a is one number."""
+    signs = (1, -1 if node.op == "Sub" else 1)
+    first, second = (_scaled_relu(node.input(index), signs[index]) for index in (0, 1))
+    if first is None or second is None or node.opset < 7:
+        return None
+    for positive, negative in ((first, second), (second, first)):
+        x = _relu_input(positive)
+        inner = next((each for each in _scalings(_Scaled(_relu_input(negative), 1)) if each.base is x), None)
+        if inner is not None and inner.nodes:
+            if not ((_coefficient(positive) == 1).all() and (_coefficient(inner) < 0).all()):
+                return None
+            _require_fusable(x, node, [positive, negative, inner])
+            return _fused(node, x, _coefficient(negative) * _coefficient(inner))
+    return None
+
+
+def _scalings(term: _Scaled) -> Iterator[_Scaled]:
+    """The term, and every way to write it as a multiple of an earlier value."""
+    yield term
+    node = term.base.made_by("Neg", "Mul", "Sub")
+    if node is None or len(term.nodes) == _MAX_FACTORS:
+        return
+    nodes = (*term.nodes, node)
+    if node.op == "Neg":
+        yield from _scalings(_Scaled(node.input(0), -term.sign, term.factors, nodes))
+    elif node.op == "Mul":
+        for base, factor in ((node.input(0), node.input(1)), (node.input(1), node.input(0))):
+            yield from _scalings(_Scaled(base, term.sign, (*term.factors, factor), nodes))
+    elif (zero := node.input(0).const) is not None and zero.size == 1 and not zero.array().any():
+        if len(zero.shape) <= (node.input(1).rank or 0):
+            yield from _scalings(_Scaled(node.input(1), -term.sign, term.factors, nodes))
+
+
+def _scaled_relu(value: Value, sign: int) -> _Scaled | None:
+    for term in _scalings(_Scaled(value, sign)):
+        if relu := term.base.made_by("Relu"):
+            return term._replace(nodes=(*term.nodes, relu))
+    return None
+
+
+def _relu_input(term: _Scaled) -> Value:
+    return term.nodes[-1].input(0)
+
+
+def _coefficient(term: _Scaled) -> Array:
+    product = np.array(term.sign, np.float64)
+    for factor in term.factors:
+        product = product * constant_array(factor).astype(np.float64)
+    return np.asarray(product)
+
+
+def _require_fusable(x: Value, root: Node, terms: list[_Scaled]) -> None:
+    require(x.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16), "only float32 and float16 have kernels at every opset")
+    nodes = dict.fromkeys(node for term in terms for node in term.nodes)
+    for node in nodes:
+        if any(reader is not root and reader not in nodes for reader, _ in node.output.uses):
+            raise Refusal(f"'{node.output.name}' is also read elsewhere")
+    sizes = x.shape or ()
+    for factor in (factor for term in terms for factor in term.factors):
+        shape = factor.shape or ()
+        fits = all(size in (1, full) for size, full in zip(reversed(shape), reversed(sizes), strict=False))
+        require(fits and len(shape) <= len(sizes), f"'{factor.name}' may broadcast '{x.name}' to a larger shape")
+
+
+def _fused(root: Node, x: Value, slope: Array) -> Patch:
+    largest = np.finfo(np.float16 if x.dtype == TensorProto.FLOAT16 else np.float32).max
+    require((np.abs(slope) <= largest).all(), "its slope is not finite")
+    patch = Patch(root)
+    if slope.size and (slope == slope.flat[0]).all():
+        return patch.replace(root.output, patch.op("LeakyRelu", x, alpha=float(slope.flat[0])))
+    return patch.replace(root.output, patch.op("PRelu", x, patch.constant(slope, x.dtype)))
