@@ -91,12 +91,14 @@ def _matmul(node: Node) -> Shape:
 @shape_rule("Gemm")
 def _gemm(node: Node) -> Shape:
     left, right = (node.input(index).shape or (unknown(), unknown()) for index in (0, 1))
-    if len(left) != 2 or len(right) != 2:
+    if node.opset >= 29:  # from then on, the first input may have any rank
+        left = known_shape(node.input(0))
+    if len(right) != 2 or (len(left) != 2 and node.opset < 29):
         raise Contradiction(f"{list(left)} and {list(right)} are not both matrices")
-    rows, inner = left[::-1] if node.attrs.get("transA") else left
+    *rows, inner = left[::-1] if node.attrs.get("transA") else left
     depth, columns = right[::-1] if node.attrs.get("transB") else right
     agreed("the inner sizes", inner, depth)
-    return rows, columns
+    return *rows, columns
 
 
 @shape_rule("Einsum")

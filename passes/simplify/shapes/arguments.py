@@ -1,0 +1,122 @@
+"""Rules that give an op constant arguments in place of those that are computed from shapes."""
+
+import numpy as np
+from onnx import TensorProto
+
+from optimizer.graph import Dim, Graph, Node, Shape, Value
+from optimizer.graph.dims import exact_quotient
+from optimizer.graph.operands import known_shape
+from optimizer.rewrite import Patch, Refusal, require, rule
+from optimizer.shapes.elements import INTEGER_RANGES, elements, numbers
+from optimizer.shapes.floors import ordered
+from optimizer.shapes.indexing import axis_slices
+from optimizer.shapes.values import DATA_OPS
+
+
+@rule(*DATA_OPS)
+def fold_known_sizes(node: Node) -> Patch | None:
+    """Shape(x)[i] = n, where axis i of x is known to have size n; and likewise for arithmetic on sizes."""
+    known = {value: items for value in node.outputs if value.uses and (items := numbers(value)) is not None}
+    if not known:
+        return None
+    patch = Patch(node)
+    for value, items in known.items():
+        patch.replace(value, patch.constant(np.array(items, object).reshape(value.static_shape or ()), value.dtype))
+    return patch
+
+
+def _computed(node: Node, index: int) -> Value | None:
+    value = node.optional_input(index)
+    return value if value is not None and value.const is None and value.producer is not None else None
+
+
+@rule("Reshape")
+def constant_reshape_target(node: Node) -> Patch | None:
+    """Reshape(x, computed) = Reshape(x, constant), with 0 for each size that stays and -1 for one other."""
+    result = node.output.shape
+    if _computed(node, 1) is None or result is None:
+        return None
+    source = node.input().shape or ()
+    target = [_target_item(dim, source[axis] if axis < len(source) else None) for axis, dim in enumerate(result)]
+    require(target.count(-1) <= 1, "more than one of its sizes is dynamic and differs from the input's")
+    if -1 in target:
+        others = [dim for dim, item in zip(result, target, strict=True) if item != -1]
+        require(all(ordered(node.graph, 1, dim) for dim in others), "-1 cannot stand beside a size that may be 0")
+    patch = Patch(node)
+    inputs = [node.input(), patch.constant(target, TensorProto.INT64)]
+    return patch.replace_node(node, patch.copy(node, inputs, allowzero=None))
+
+
+def _target_item(dim: Dim, source_dim: Dim | None) -> int:
+    if isinstance(dim, int) and dim > 0:
+        return dim
+    return 0 if dim == source_dim else -1
+
+
+def expand_target(node: Node) -> Shape | None:
+    """The target of an Expand, with 1 for each size that the input brings along."""
+    target, source = elements(node.input(1)), node.input().shape
+    if target is None or source is None:
+        return None
+    aligned = (1,) * (len(target) - len(source)) + source[max(len(source) - len(target), 0) :]
+    return tuple(
+        1 if dim == own or (isinstance(own, int) and own != 1) else dim
+        for dim, own in zip(target, aligned, strict=True)
+    )
+
+
+@rule("Expand")
+def constant_expand_target(node: Node) -> Patch | None:
+    """Expand(x, [n, 4]) = Expand(x, [1, 4]), where x already has size n."""
+    target = expand_target(node) if _computed(node, 1) else None
+    if target is None or not all(isinstance(dim, int) for dim in target):
+        return None
+    patch = Patch(node)
+    return patch.replace_node(node, patch.copy(node, [node.input(), patch.constant(target, TensorProto.INT64)]))
+
+
+@rule("Slice")
+def constant_slice_bounds(node: Node) -> Patch | None:
+    """x[n - 2 : n] = x[-2:], where n is the size of the axis."""
+    if not (_computed(node, 1) or _computed(node, 2)) or node.input().shape is None:
+        return None
+    shape, dtype = known_shape(node.input()), node.input(1).dtype
+    try:
+        parts = axis_slices(node, len(shape))
+    except Refusal:
+        return None
+    if not all(isinstance(part.step, int) and part.step > 0 for part in parts):
+        return None
+    patch, inputs = Patch(node), list(node.inputs)
+    for index, bounds in ((1, [part.start for part in parts]), (2, [part.end for part in parts])):
+        fixed = [
+            _fixed_bound(node.graph, bound, shape[part.axis], INTEGER_RANGES[dtype][1])
+            for bound, part in zip(bounds, parts, strict=True)
+        ]
+        if _computed(node, index) and None not in fixed:
+            inputs[index] = patch.constant(fixed, dtype)
+    return patch.replace_node(node, patch.copy(node, inputs)) if inputs != node.inputs else None
+
+
+def _fixed_bound(graph: Graph, bound: Dim, size: Dim, open_end: int) -> int | None:
+    if isinstance(bound, int):
+        return bound
+    if ordered(graph, size, bound):
+        return open_end
+    from_end = bound - size
+    return from_end if isinstance(from_end, int) and ordered(graph, 0, bound) else None
+
+
+@rule("Resize")
+def constant_resize_scales(node: Node) -> Patch | None:
+    """Resize(x, sizes=[n, c, 2h, 2w]) = Resize(x, scales=[1, 1, 2, 2]), for whole multiples of the input's sizes."""
+    sizes, shape = elements(_computed(node, 3)), node.input().shape
+    if sizes is None or shape is None or node.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
+    axes = node.attrs.get("axes") or range(len(shape))
+    scales = [exact_quotient(size, shape[axis]) for size, axis in zip(sizes, axes, strict=True)]
+    if not all(isinstance(scale, int) and scale > 0 for scale in scales):
+        return None
+    require(node.attr("coordinate_transformation_mode") != "tf_crop_and_resize", "it crops as well as resizes")
+    patch = Patch(node)
+    return patch.replace_node(node, patch.copy(node, [*node.inputs[:2], patch.constant(scales, TensorProto.FLOAT)]))
