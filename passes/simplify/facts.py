@@ -3,10 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
+from onnx import TensorProto
+
 from optimizer.graph import Node, Shape, Value
 from optimizer.graph.operands import known_shape, operand
 from optimizer.graph.traits import REDUCTIONS
 from optimizer.rewrite import Refusal, require
+
+FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+WIDE_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
+"""The types in which regrouping arithmetic changes only digits that do not matter."""
 
 
 def is_stored(value: Value | None) -> bool:

@@ -1,0 +1,47 @@
+"""Copying a node so that it does the same work on tensors whose axes have moved."""
+
+from collections.abc import Mapping, Sequence
+
+from optimizer.graph import Node, Value
+from optimizer.graph.traits import BROADCASTING, REDUCTIONS, UNARY
+from optimizer.rewrite import Patch, require
+from passes.simplify.cuts import cuts_of, make_slice
+from passes.simplify.facts import axis_of, has_constant_operands, pads_of, pads_operand, reduced_axes
+
+_ALONG_ONE_AXIS = ("Concat", "LogSoftmax", "Softmax", "Split")
+
+
+def data_inputs(node: Node) -> list[Value]:
+    """The inputs that would have to move with the result's axes. Empty if the node cannot be copied like that."""
+    if node.op in BROADCASTING or node.op == "Concat":
+        return [value for value in node.inputs if value] if node.opset >= 7 else []
+    if node.op in ("LogSoftmax", "Softmax"):
+        movable = node.opset >= 13  # before that, it flattens all axes from `axis` on
+    elif node.op in REDUCTIONS:
+        movable = bool(node.attr("keepdims")) and has_constant_operands(node)
+    elif node.op in ("Pad", "Slice"):
+        movable = has_constant_operands(node)
+    else:
+        movable = node.op in UNARY or node.op == "Split"
+    return [node.input(0)] if movable else []
+
+
+def copy_with_axes(patch: Patch, node: Node, data: Sequence[Value], axes: Mapping[int, int], rank: int) -> list[Value]:
+    """The results of `node` on `data`, which has this rank and has the node's axis `a` at `axes[a]`."""
+    inputs = [*data, *node.inputs[len(data) :]]
+    if node.op == "Slice":
+        cuts = cuts_of(node)
+        require(cuts.keys() <= axes.keys(), "it slices an axis of size 1")
+        return [make_slice(patch, data[0], {axes[axis]: cut for axis, cut in cuts.items()})]
+    if node.op == "Pad":
+        pads = {axis: pair for axis, pair in enumerate(pads_of(node)) if any(pair)}
+        require(pads.keys() <= axes.keys(), "it pads an axis of size 1")
+        moved = {axes[axis]: pair for axis, pair in pads.items()}
+        return patch.copy(
+            node, inputs[:3], pads=pads_operand([moved.get(axis, (0, 0)) for axis in range(rank)])
+        ).outputs
+    if node.op in REDUCTIONS and (reduced := reduced_axes(node)):
+        return patch.copy(node, inputs, axes=sorted(axes[axis] for axis in reduced)).outputs
+    if node.op in _ALONG_ONE_AXIS:
+        return patch.copy(node, inputs, axis=axes[axis_of(node)]).outputs
+    return patch.copy(node, inputs).outputs

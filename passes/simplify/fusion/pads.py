@@ -1,0 +1,46 @@
+"""Folding a Pad into the window op that reads it."""
+
+import math
+
+from optimizer.graph import Node
+from optimizer.graph.operands import operand
+from optimizer.graph.windows import Window, window_attributes, windows_of
+from optimizer.rewrite import Patch, require, rule
+from passes.simplify.facts import pads_of
+
+
+@rule("AveragePool", "Conv", "MaxPool")
+def fuse_pad(node: Node) -> Patch | None:
+    """Conv(Pad(x, p), pads=q) = Conv(x, pads=p + q), and so for pools, if the Pad adds what the op itself would."""
+    pad = node.input(0).made_by("Pad")
+    if pad is None or node.opset < 7:
+        return None
+    require(pad.attr("mode") == "constant", "the Pad does not add a constant")
+    pads, windows = pads_of(pad), windows_of(node)
+    require(len(pads) == len(windows) + 2 and pads[:2] == [(0, 0)] * 2, "the Pad widens the batch or the channels")
+    require(min(map(min, pads)) >= 0, "the Pad crops")
+    require(0 not in (pad.input(0).shape or ()), "the Pad's input is empty")
+    wider = [
+        window._replace(begin=window.begin + begin, end=window.end + end)
+        for window, (begin, end) in zip(windows, pads[2:], strict=True)
+    ]
+    fill, attributes = operand(pad, "constant_value", 0), window_attributes(wider)
+    if node.op == "MaxPool":
+        is_harmless = fill == -math.inf or (fill <= 0 and pad.input(0).made_by("Relu"))
+        require(is_harmless, "the Pad's value may win the maximum")
+        require(not any(indices.uses for indices in node.outputs[1:]), "its Indices are used")
+    else:
+        require(fill == 0, "the Pad does not add zeros")
+    if node.op == "AveragePool":
+        counts_all = node.attr("count_include_pad") or not any(window.begin or window.end for window in windows)
+        require(counts_all, "it leaves its own padding out of the average")
+        attributes["count_include_pad"] = 1
+    require(
+        node.op == "Conv" or all(map(_suits_a_pool, wider)), "a window could then hold padding alone, or overhang it"
+    )
+    patch = Patch(node)
+    return patch.replace_node(node, patch.copy(node, [pad.input(0), *node.inputs[1:]], **attributes))
+
+
+def _suits_a_pool(window: Window) -> bool:
+    return max(window.begin, window.end) < window.kernel and window.dilation == 1 and not window.ceil_mode

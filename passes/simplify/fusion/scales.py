@@ -1,0 +1,122 @@
+"""Folding scales and shifts into the weights of the op before or after them."""
+
+import numpy as np
+
+from optimizer.graph import Array, Node, Value
+from optimizer.graph.operands import constant_array
+from optimizer.graph.traits import RESHAPES
+from optimizer.graph.windows import windows_of
+from optimizer.rewrite import Patch, require, rule
+from passes.simplify.chains.elementwise import constant_operand
+from passes.simplify.facts import WIDE_FLOATS
+from passes.simplify.fusion.affine import Affine, run_after, run_before
+from passes.simplify.fusion.layers import LINEAR_OPS, NORMALIZATIONS, Layer, layer_of, narrowed, require_no_growth
+
+_MAX_INPUT_SHIFT = 256  # enough to centre pixels; the digits that a larger shift cancels would be lost in the sums
+_MAX_MOVES = 4
+
+
+@rule(*LINEAR_OPS, *NORMALIZATIONS)
+def fuse_scale_after(node: Node) -> Patch | None:
+    """Conv(x, W, B) * s + t = Conv(x, W * s, B * s + t), for BatchNormalization, Mul, Div, Add, Sub and Neg.
+
+    The same holds for ConvTranspose, Gemm, MatMul and the scale and bias of a normalization.
+    """
+    layer = layer_of(node)
+    run = run_after(node.output, layer.channels()) if layer else None
+    if layer is None or run is None:
+        return None
+    patch = Patch(node, "with " + ", ".join(each.op for each in run.nodes))
+    result = _followed_by(patch, layer, run)
+    if result is None:
+        return None
+    require_no_growth(patch, [node, *run.nodes])
+    return patch.replace(run.nodes[-1].output, result)
+
+
+def _followed_by(patch: Patch, layer: Layer, run: Affine) -> Value | None:
+    node = layer.node
+    needs_add = run.shifts and not layer.takes_bias
+    if needs_add and len(run.nodes) == 1 and run.nodes[0].op != "BatchNormalization":
+        return None
+    has_bias = layer.takes_bias and (run.shifts or node.optional_input(2) is not None)
+    with np.errstate(all="ignore"):
+        bias = layer.bias() * run.scale + run.shift if has_bias else None
+    result = layer.rebuild(patch, node.input(0), layer.scaled_weights(run.scale) if run.scales else None, bias)
+    return patch.op("Add", result, narrowed(run.shift, node.input(1))) if needs_add else result
+
+
+@rule("Conv", "Gemm", "MatMul")
+def fuse_scale_across_layout(node: Node) -> Patch | None:
+    """Transpose(Reshape(MatMul(x, W) + B)) * s = Transpose(Reshape(MatMul(x, W * s) + B * s)) for a scalar s."""
+    if (layer := layer_of(node)) is None:
+        return None
+    run = run_after(node.output, layer.channels()) or Affine(np.ones(1), np.zeros(1), [], node.output)
+    value, moves = (run.nodes[-1] if run.nodes else node).output, []
+    while (reader := value.only_reader) and reader.op in ("Transpose", *RESHAPES) and len(moves) < _MAX_MOVES:
+        moves.append(reader)
+        value = reader.output
+    # A Div in this place is left alone: it is how onnxruntime finds attention.
+    operands = constant_operand(reader) if moves and reader and reader.op == "Mul" else None
+    if reader is None or operands is None or operands[1].static_shape not in ((), (1,)) or not value.rank:
+        return None
+    factor = constant_array(operands[1]).astype(np.float64).ravel()
+    patch = Patch(reader)
+    scaled = Affine(run.scale * factor, run.shift * factor, [*run.nodes, reader], run.source)
+    if (result := _followed_by(patch, layer, scaled)) is None:
+        return None
+    for move in moves:
+        result = patch.copy(move, [result, *move.inputs[1:]]).output
+    require_no_growth(patch, [node, *moves, *scaled.nodes])
+    return patch.replace(reader.output, result)
+
+
+@rule(*LINEAR_OPS)
+def fuse_scale_before(node: Node) -> Patch | None:
+    """Conv(x * s + t, W, B) = Conv(x, W * s, B + sum(W * t)), and so for Gemm.
+
+    Where t cannot move, because of padding or for want of a bias, Conv(x * s + t, W) = Conv(x + t / s, W * s).
+    """
+    layer = layer_of(node)
+    run = run_before(node, layer.channels(of_input=True)) if layer and not node.attr("transA") else None
+    if layer is None or run is None:
+        return None
+    require(node.input(1).dtype in WIDE_FLOATS, "sums of unscaled inputs may overflow float16")
+    patch, source, bias = Patch(node, "with " + ", ".join(each.op for each in run.nodes)), run.source, None
+    if run.shifts and _absorbs_shift(layer, run.shift):
+        bias = layer.bias() + layer.response(run.shift)
+    elif run.shifts:
+        require(len(run.nodes) > 1, "its padding, or the size of the offset, keeps the offset out of its bias")
+        require(run.scale.all(), "a channel is scaled by zero")
+        with np.errstate(all="ignore"):
+            shift = (run.shift / run.scale).reshape(-1, *[1] * layer.trailing)
+        source = patch.op("Add", source, narrowed(shift, node.input(1)))
+    weights = layer.scaled_weights(run.scale, of_input=True) if run.scales else None
+    result = layer.rebuild(patch, source, weights, bias)
+    require_no_growth(patch, [*run.nodes, node])
+    return patch.replace(node.output, result)
+
+
+def _absorbs_shift(layer: Layer, shift: Array) -> bool:
+    node = layer.node
+    if node.op not in ("Conv", "Gemm") or np.abs(shift).max() > _MAX_INPUT_SHIFT:
+        return False
+    return node.op == "Gemm" or not any(window.begin or window.end for window in windows_of(node))
+
+
+@rule("BatchNormalization")
+def fuse_scale_before_batch_norm(node: Node) -> Patch | None:
+    """BatchNormalization(x * s + t, gain, mean) = BatchNormalization(x, gain * s, (mean - t) / s)."""
+    layer = layer_of(node)
+    run = run_before(node, layer.channels()) if layer else None
+    if layer is None or run is None:
+        return None
+    require(node.input(1).dtype in WIDE_FLOATS, "its mean would round too coarsely in float16")
+    require(run.scale.all(), "a channel is scaled by zero")
+    with np.errstate(all="ignore"):
+        mean = narrowed((constant_array(node.input(3)) - run.shift) / run.scale, node.input(3))
+    gain = layer.scaled_weights(run.scale) if run.scales else node.input(1)
+    patch = Patch(node)
+    patch.replace_node(node, patch.copy(node, [run.source, gain, node.input(2), mean, node.input(4)]))
+    require_no_growth(patch, [*run.nodes, node])
+    return patch
