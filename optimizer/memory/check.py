@@ -48,7 +48,7 @@ def _check_bounds(plan: Plan, ranges: dict[Value, tuple[int, int]]) -> None:
 
 
 def _check_roots(plan: Plan) -> None:
-    new_state = {pair.output for pair in plan.state if not pair.staged}
+    new_state = {pair.output for pair in plan.state if not pair.staged and pair.output is not pair.input}
     for region in plan.regions:
         roots = [root for root in plan.roots.values() if root.region == region and root.value not in new_state]
         persistent = region in ("input", "output", "state")

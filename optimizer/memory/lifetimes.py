@@ -1,14 +1,21 @@
 """When each tensor is written and when it is last needed, on one clock for a graph and all its subgraphs."""
 
+from collections.abc import Mapping
+from typing import TypeAlias
+
 from onnx import TensorProto
 
 from optimizer.graph import Graph, Node, Value
+
+Orders: TypeAlias = Mapping[Graph, list[Node]]
+"""Orders to try in place of those that these graphs have."""
 
 
 class Lifetimes:
     """A subgraph's steps follow its node's, and end with one for its sink, at which its results are handed over."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, orders: Orders | None = None) -> None:
+        self._orders = orders or {}
         self.steps: list[Node] = []
         self.first: dict[Value, int] = {}
         """The step that writes each tensor that is no constant and has a fixed size."""
@@ -22,7 +29,7 @@ class Lifetimes:
         steps, last = self.steps, self.last
         for value in graph.required_inputs:
             self._define(value, entered)
-        for node in graph.nodes:
+        for node in self._orders.get(graph) or graph.nodes:
             step = len(steps)
             steps.append(node)
             for value in node.outputs:

@@ -30,17 +30,17 @@ class Copy(NamedTuple):
 
 
 class Plan:
-    def __init__(self, target: Target, views: Views, placement: Placement) -> None:
-        self.target = target
+    def __init__(self, views: Views, placement: Placement) -> None:
+        self.target = views.target
         self.views = views
         self.roots, self.regions, self.state = placement
         self.tensors: dict[Value, Address] = {}
         for value, (owner, offset, strides) in views.locate_all().items():
             root = self.roots[owner]
             self.tensors[value] = Address(root.region, root.offset + offset, strides, owner)
-        self.peak_bytes = _scratch_bytes(placement)
+        self.peak_bytes = placement.peak_bytes
         """The size of the regions that hold intermediates, together."""
-        self.lower_bound = sum(self.regions[name].lower_bound for name in SCRATCH_REGIONS if name in self.regions)
+        self.lower_bound = placement.lower_bound
         """What `peak_bytes` would be without any gap between buffers."""
         self.unplanned = [(value.name, reason) for value, reason in views.lifetimes.unplanned.items()]
         self.copies = [Copy(node.label, size, reason) for node, size, reason in views.remaining_copies()]
@@ -72,33 +72,29 @@ class Plan:
 
 def plan_memory(model: Model, target: Target, steps: int = DEFAULT_STEPS) -> Plan:
     """Plan the model as it is, and check the plan statically. `steps` bounds the allocator's search."""
-    if problem := _dynamic_input(model):
+    if problem := dynamic_inputs(model):
         raise UsageError(f"cannot plan memory: {problem}")
     views = views_for(model, target)
-    plan = Plan(target, views, place_roots(model, views, target.state, steps))
+    plan = Plan(views, place_roots(views, steps))
     check_plan(plan)
     return plan
 
 
 def peak_activation_bytes(model: Model, target: Target) -> int | None:
     """A plan's `peak_bytes` by the greedy allocator alone, or None if the size of an intermediate is not known."""
-    if _dynamic_input(model):
+    if dynamic_inputs(model):
         return None
     try:
         views = views_for(model, target)
         if any(value not in views.external for value in views.lifetimes.unplanned):
             return None
-        return _scratch_bytes(place_roots(model, views, target.state, steps=0))
+        return place_roots(views, steps=0).peak_bytes
     except (OptError, ArithmeticError, LookupError, ValueError):
         # Absurd sizes or attributes are for loading and verification to report, not for a figure in the summary.
         return None
 
 
-def _scratch_bytes(placement: Placement) -> int:
-    return sum(region.size for name, region in placement.regions.items() if name in SCRATCH_REGIONS)
-
-
-def _dynamic_input(model: Model) -> str | None:
+def dynamic_inputs(model: Model) -> str | None:
     """What is open about the inputs' shapes, and the options that would fix it."""
     names: dict[str, None] = {}
     unnamed = []

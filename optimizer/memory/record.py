@@ -7,15 +7,15 @@ from onnx import ModelProto
 from optimizer.graph import Model
 from optimizer.memory.policies import find_views
 from optimizer.memory.views import Views
-from optimizer.targets import Memory, Target, load_target
+from optimizer.targets import Target, load_target
 
 KEY = "opt.views"
 FORMAT = 1
 
 
-def device_memory(target: Target, policy: str) -> Memory:
-    """The target's memory if it has this policy, else that of the built-in target of that name."""
-    return target.memory if target.memory.policy == policy else load_target(policy).memory
+def device_for(target: Target, policy: str) -> Target:
+    """The target if it has this policy, else the built-in target of that name."""
+    return target if target.memory.policy == policy else load_target(policy)._replace(state=target.state)
 
 
 def encode_views(views: Views) -> str:
@@ -43,9 +43,9 @@ def views_for(model: Model, target: Target) -> Views:
     record = read_record(model.header) if target.memory.policy == "cpu" else None
     for policy in ("vpu", "cldnn"):
         if record and f'"policy":"{policy}"' in record[:40]:
-            views = find_views(model, device_memory(target, policy), target.state)
+            views = find_views(model, device_for(target, policy))
             if encode_views(views) == record:
-                views.memory = target.memory
+                views.target, views.memory = target, target.memory
                 views.aligned.clear()
                 return views
-    return find_views(model, target.memory, target.state)
+    return find_views(model, target)

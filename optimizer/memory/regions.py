@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from optimizer.errors import UsageError, unknown_name
-from optimizer.graph import Model, Value
+from optimizer.errors import UsageError
+from optimizer.graph import Value
 from optimizer.graph.traits import ELEMENTWISE
 from optimizer.memory.allocator import MAX_TOTAL_SIZE, Buffer, allocate
 from optimizer.memory.load import Load
@@ -46,14 +46,22 @@ class Placement(NamedTuple):
     regions: dict[str, Region]
     state: list[State]
 
+    @property
+    def peak_bytes(self) -> int:
+        return sum(region.size for name, region in self.regions.items() if name in SCRATCH_REGIONS)
 
-def place_roots(model: Model, views: Views, state: tuple[tuple[str, str], ...], steps: int) -> Placement:
+    @property
+    def lower_bound(self) -> int:
+        return sum(region.lower_bound for name, region in self.regions.items() if name in SCRATCH_REGIONS)
+
+
+def place_roots(views: Views, steps: int) -> Placement:
     """`steps` bounds the allocator's search."""
     roots, owners = _gather(views)
     if sum(root.size for root in roots.values()) > MAX_TOTAL_SIZE:
         raise UsageError(f"cannot plan memory: the tensors add up to more than {MAX_TOTAL_SIZE} bytes")
     regions = {"arena": Region(0, 0)}
-    pairs = [_pair_state(model, views, roots, *names) for names in state]
+    pairs = [_pair_state(views, roots, *names) for names in views.target.state]
     if views.memory.policy == "vpu":
         regions["cmx"] = _fill_cmx(views, roots, owners, steps)
     scratch = "ddr" if views.memory.policy == "vpu" else "arena"
@@ -84,18 +92,11 @@ def _gather(views: Views) -> tuple[dict[Value, Root], dict[Value, Root]]:
     return roots, owners
 
 
-def _pair_state(model: Model, views: Views, roots: dict[Value, Root], output_name: str, input_name: str) -> State:
-    outputs = {value.name: value for value in model.graph.outputs}
-    inputs = {value.name: value for value in model.graph.required_inputs}
-    if output_name not in outputs:
-        raise unknown_name("state output", output_name, outputs)
-    if input_name not in inputs:
-        raise unknown_name("state input", input_name, inputs)
-    new, old = outputs[output_name], inputs[input_name]
-    if new not in roots or old not in roots or (new.dtype, new.shape) != (old.dtype, old.shape):
-        raise UsageError(f"--state {output_name}={input_name}: the two must have the same type and fixed shape")
-    if roots[old].region == "state":
-        raise UsageError(f"--state {output_name}={input_name}: '{input_name}' is the input of two pairs")
+def _pair_state(views: Views, roots: dict[Value, Root], output_name: str, input_name: str) -> State:
+    interface = {value.name: value for value in views.external}
+    new, old = interface[output_name], interface[input_name]
+    if new not in roots or old not in roots or new.shape != old.shape:
+        raise UsageError(f"--state {output_name}={input_name}: both must be run-time tensors of one fixed shape")
     writer = new.producer
     # An elementwise op may read the old value as it writes the new one, but not through a view.
     same_step_is_safe = (

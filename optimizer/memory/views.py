@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from optimizer.graph import Model, Node, Value
-from optimizer.memory.edges import MOVERS, Edge, edges_of
+from optimizer.memory.edges import MOVERS, Edge, edges_of, is_marked_copy
 from optimizer.memory.layout import (
     Ints,
     compact_size,
@@ -16,8 +16,8 @@ from optimizer.memory.layout import (
     row_major_strides,
     shape_of,
 )
-from optimizer.memory.lifetimes import Lifetimes
-from optimizer.targets import Memory
+from optimizer.memory.lifetimes import Lifetimes, Orders
+from optimizer.targets import Target
 
 MAX_DEPTH = 100
 """Views are not taken of a tensor that is nested more deeply, which keeps the analysis linear."""
@@ -47,13 +47,14 @@ class Demand(NamedTuple):
 class Views:
     """A forest of tensors. Only its roots are given memory."""
 
-    def __init__(self, model: Model, memory: Memory, state: tuple[tuple[str, str], ...] = ()) -> None:
-        self.memory = memory
-        self.lifetimes = Lifetimes(model.graph)
+    def __init__(self, model: Model, target: Target, orders: Orders | None = None) -> None:
+        self.target = target
+        self.memory = target.memory
+        self.lifetimes = Lifetimes(model.graph, orders)
         self.edges = {node: edges for node in self.lifetimes.steps if node.op in MOVERS and (edges := edges_of(node))}
         self.external = dict.fromkeys(model.graph.outputs, "output") | dict.fromkeys(model.graph.inputs, "input")
         """The tensors whose memory the caller provides. They are compact, and never inside another."""
-        self.new_state = {output for output, _ in state}
+        self.new_state = {output for output, _ in target.state}
         self.links: dict[Value, Link] = {}
         self.copies: dict[Edge, str] = {}
         """The edges that remain copies, and why. All others cost nothing."""
@@ -61,8 +62,8 @@ class Views:
         """For each result that is computed in place, the input that it replaces."""
         self.aligned: set[Value] = set()
         """The tensors whose rows are padded to the row alignment if they stay roots."""
-        self.fast: list[Value] = []
-        """The tensors that belong in fast memory, in the order in which they are written."""
+        self.fast: dict[Value, None] = {}
+        """The tensors that belong in fast memory, those with the best claim first."""
         self._demands: dict[Value, Demand] = {}
 
     def all_edges(self) -> Iterator[Edge]:
@@ -99,7 +100,10 @@ class Views:
     def demand_aligned_rows(self, value: Value) -> None:
         if value not in self.external:
             self.aligned.add(value)
-            self._demands[value] = Demand(aligned=True)
+            self._demands[value] = self._demands.get(value, Demand())._replace(aligned=True)
+
+    def demand_compact(self, value: Value) -> None:
+        self._demands[value] = self._demands.get(value, Demand())._replace(exact=self._compact(value))
 
     def why_not_linked(self, child: Value, parent: Value, starts: Ints | None, compact: bool = False) -> str | None:
         """Why `child` cannot lie in `parent`. With `compact` it has to be contiguous there."""
@@ -197,7 +201,8 @@ class Views:
 
     def figures(self) -> dict[str, int]:
         copied = sum(map(self.copy_size, self.copies))
-        return {"bytes_copied": copied, "bytes_saved": sum(map(self.copy_size, self.all_edges())) - copied}
+        without_views = sum(self.copy_size(edge) for edge in self.all_edges() if not is_marked_copy(edge.node))
+        return {"bytes_copied": copied, "bytes_saved": max(without_views - copied, 0)}
 
     def _descend(self, parent: Location, child: Value, starts: Ints | None) -> Location:
         if starts is None:

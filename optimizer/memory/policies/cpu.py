@@ -49,7 +49,7 @@ def choose_views(views: Views) -> None:
             views.links[value] = Link(cell.anchor, None)
 
 
-def _can_run_in_place(node: Node) -> bool:
+def can_run_in_place(node: Node) -> bool:
     if node.op == "BatchNormalization":
         return not is_training(node)
     return node.op in ELEMENTWISE and not is_marked_copy(node)
@@ -71,7 +71,7 @@ class _Planner:
                 self._chain_reshape(edges[0])
             elif edges:
                 self._note_nesting(step, edges)
-            elif node.outputs and _can_run_in_place(node):
+            elif node.outputs and can_run_in_place(node):
                 self._chain_in_place(step, node)
 
     def nest_cells(self) -> None:

@@ -1,0 +1,60 @@
+"""Running one node, or a whole model, in onnxruntime, with random ops giving the same numbers in both."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper
+
+from optimizer.graph import Model, Node, Tensor, Value
+from optimizer.graph.from_proto import subgraph_protos
+from optimizer.graph.tensor import onnx_dtype
+from optimizer.graph.to_proto import Skeleton, model_to_skeleton, write_node
+from optimizer.graph.traits import RANDOM
+from optimizer.runtime.child import Runtime
+
+
+def run_model(model: Model, feeds: Mapping[str, Any], runtime: Runtime) -> list[Any]:
+    return runtime.evaluate(_seeded(model_to_skeleton(model), model.opset), feeds)
+
+
+def run_node(node: Node, arguments: Mapping[Value, Any], runtime: Runtime) -> dict[Value, Any]:
+    """`arguments` has all that the node reads, apart from constants."""
+    model = node.model
+    proto = ModelProto(
+        ir_version=max(model.ir_version, 4), opset_import=model.header.opset_import, functions=model.header.functions
+    )
+    skeleton, graph = Skeleton(proto, model.blobs.copy()), proto.graph
+    graph.name = "node"
+    write_node(node, graph.node.add(), skeleton.blobs)
+    for value in dict.fromkeys(node.reads()):
+        if value in arguments:
+            declared = graph.input.add(name=value.name).type
+            if value.container is not None:
+                declared.CopyFrom(value.container)
+            elif isinstance(fed := arguments[value], np.ndarray):
+                declared.CopyFrom(helper.make_tensor_type_proto(onnx_dtype(fed.dtype), fed.shape))
+        elif isinstance(stored := value.const or value.graph.initializers[value], Tensor):
+            stored.write_to(graph.initializer.add(), skeleton.blobs)
+            graph.initializer[-1].name = value.name
+        else:
+            graph.sparse_initializer.append(stored)
+    results = [value for value in node.outputs if value.name]
+    for value in results:
+        graph.output.add(name=value.name)
+    feeds = {value.name: fed for value, fed in arguments.items()}
+    return dict(zip(results, runtime.evaluate(_seeded(skeleton, model.opset), feeds), strict=True))
+
+
+def _seeded(skeleton: Skeleton, opset: int) -> Skeleton:
+    def stamp(nodes: Iterable[NodeProto]) -> None:
+        for node in nodes:
+            seed = 1.0 if node.op_type in RANDOM else 1 if node.op_type == "Dropout" and opset >= 12 else None
+            if seed and not node.domain and all(attribute.name != "seed" for attribute in node.attribute):
+                node.attribute.append(helper.make_attribute("seed", seed))
+            for body in subgraph_protos(node):
+                stamp(body.node)
+
+    for holder in (skeleton.proto.graph, *skeleton.proto.functions):
+        stamp(holder.node)
+    return skeleton

@@ -1,0 +1,39 @@
+"""What `special-stages` and `buffer-fusing` both do last: report their copies, and record their views."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from optimizer.graph import Graph, Node
+from optimizer.memory.edges import is_marked_copy
+from optimizer.memory.plan import dynamic_inputs
+from optimizer.memory.policies import find_views
+from optimizer.memory.record import device_for, encode_views, read_record, write_record
+from optimizer.memory.views import Views
+from optimizer.rewrite import Context, Patch, Refusal, require
+from optimizer.sizes import format_size
+
+
+def views_under(policy: str, context: Context[Any]) -> Views:
+    own = context.target.memory.policy
+    require(own in ("cpu", policy), f"target {context.target.name} has the {own} memory policy; pass --target {policy}")
+    return find_views(context.model, device_for(context.target, policy))
+
+
+def record_views(policy: str, graph: Graph, context: Context[Any]) -> Iterator[Patch | Refusal]:
+    if graph.owner is not None:
+        return  # the main graph's record covers its subgraphs
+    views = views_under(policy, context)
+    if problem := dynamic_inputs(context.model):
+        yield Refusal(f"views need fixed shapes, but {problem}")
+    context.figures.update(views=len(views.links), **views.figures())
+    reasons: dict[Node, list[str]] = {}
+    for node, size, reason in views.remaining_copies():
+        text = f"{format_size(size)}, {reason}" if is_marked_copy(node) else f"{format_size(size)} because {reason}"
+        reasons.setdefault(node, []).append(text)
+    for node, texts in reasons.items():
+        yield Refusal(f"copies {'; '.join(texts)}", node)
+    record = encode_views(views) if views.links else None
+    if record != read_record(context.model.header):
+        note = f"{len(views.links)} views save copying {format_size(context.figures['bytes_saved'])}"
+        yield Patch(graph, note).edit_header(partial(write_record, record=record))
