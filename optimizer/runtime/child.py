@@ -22,7 +22,9 @@ from optimizer.runtime.launch import end_child, obtain_child
 
 DEFAULT_TIMEOUT = 120.0
 _MAX_PIPED_WEIGHTS = 32 << 20
-_SOURCE_LOCATION = re.compile(r"\[ONNXRuntimeError\] : \d+ : |\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? ")
+_SOURCE_LOCATION = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : |\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? "
+)
 
 
 class RunError(Exception):
@@ -55,6 +57,11 @@ class Runtime:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def start(self) -> subprocess.Popen[bytes]:
+        """The child lives no longer than the thread that starts it."""
+        self._child = self._child or obtain_child()
+        return self._child
 
     def evaluate(self, model: Skeleton, feeds: Mapping[str, Any]) -> list[Array]:
         """Run a model once, unoptimized, and return its outputs."""
@@ -100,7 +107,7 @@ class Runtime:
             end_child(child)
 
     def _request(self, method: str, *arguments: object) -> Any:
-        child = self._child = self._child or obtain_child()
+        child = self.start()
         assert child.stdin is not None and child.stdout is not None
         if self._aborted:
             child.kill()

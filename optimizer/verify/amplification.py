@@ -1,0 +1,60 @@
+"""Whether the original itself turns rounding errors into differences as large as those seen."""
+
+from collections.abc import Iterable
+
+from optimizer.graph import Model, Value
+from optimizer.verify.audit import Audit, rounding_error
+from optimizer.verify.baseline import Trial
+from optimizer.verify.closeness import END_TO_END, Difference, is_float, measure
+from optimizer.verify.interpreter import Failure
+from optimizer.verify.wiring import Wiring, as_it_was
+
+_MAX_NOISY_VALUES = 24
+_DRAWS = 4
+_MARGIN = 10
+"""Chaotic outputs scatter, so one draw can land this many times nearer than another."""
+
+
+def output_differences(
+    audit: Audit, model: Model, trial: Trial, wiring: Wiring, noise: dict[Value, float] | None = None, draw: int = 0
+) -> dict[str, Difference]:
+    """Compare a state of the graph with what the original's file gave."""
+    outputs = [value for value in wiring(model.graph.sink) if value]
+    probe = trial.run.probe._replace(turn=trial.run.probe.turn + draw)
+    _, contents = next(audit.interpreter(probe, wiring, noise=noise).compute([outputs]))
+    return {
+        info.name: Difference(False, unlike="cannot be computed")
+        if isinstance(content, Failure)
+        else measure(trial.run.outputs[info.name], content, END_TO_END)
+        for info, content in zip(model.graph.output_infos, contents, strict=True)
+    }
+
+
+def rounding_explains(audit: Audit, model: Model, trial: Trial, places: Iterable[Value]) -> bool:
+    """Put errors no larger than rounding into the original, at its inputs and at some of `places`, and watch it move.
+
+    This excuses nothing by itself. It is asked only once every change has been confirmed on its own.
+    """
+    measured = {audit.claims[index].old: error for index, error in audit.errors.items() if error}
+    candidates = [value for value in dict.fromkeys(places) if value.const is None and value.graph is model.graph]
+    candidates = [value for value in candidates if is_float(value.dtype) or not value.dtype]
+    inexact = [value for value in candidates if value in measured]
+    chosen = [*model.graph.required_inputs, *_spread(inexact), *_spread(candidates)]
+    noise = {value: max(4 * rounding_error(value.dtype), 2 * measured.get(value, 0.0)) for value in chosen}
+    unexplained = {name: seen for name, seen in trial.differences.items() if not seen.agrees}
+    for draw in range(_DRAWS):
+        moved = output_differences(audit, model, trial, as_it_was, noise, draw)
+        unexplained = {name: seen for name, seen in unexplained.items() if not _is_as_large(moved[name], seen)}
+        if not unexplained:
+            return True
+    return False
+
+
+def _spread(values: list[Value]) -> list[Value]:
+    return values[:: len(values) // _MAX_NOISY_VALUES + 1]
+
+
+def _is_as_large(moved: Difference, seen: Difference) -> bool:
+    if seen.unlike or moved.unlike:
+        return "shape" in moved.unlike or moved.unlike == seen.unlike
+    return moved.absolute * _MARGIN >= seen.absolute

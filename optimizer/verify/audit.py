@@ -1,0 +1,145 @@
+"""Local verification: each claim on its own, with the original's real values going into both sides."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from optimizer.graph import Value
+from optimizer.graph.tensor import onnx_dtype
+from optimizer.verify.baseline import Baseline, brief
+from optimizer.verify.closeness import LOCAL, Difference, Tolerance, holds_floats, is_all_nan, measure
+from optimizer.verify.history import Claim
+from optimizer.verify.interpreter import Bench, Failure, Interpreter
+from optimizer.verify.probes import Probe
+from optimizer.verify.wiring import Wiring, reads
+
+_ROUNDING: dict[int, float] = {TensorProto.FLOAT16: 2**-11, TensorProto.BFLOAT16: 2**-8, TensorProto.DOUBLE: 2**-52}
+_FURTHER_PROBES = 12
+_LARGEST_ROUNDING_EFFECT = 0.01
+
+
+def rounding_error(dtype: int) -> float:
+    return _ROUNDING.get(dtype, 2**-23)
+
+
+class Mismatch(NamedTuple):
+    claim: Claim
+    probe: Probe
+    problem: str
+
+
+class Audit:
+    """Claims are known by their index in `claims`, which is in the order of the rewrites."""
+
+    def __init__(self, baseline: Baseline, bench: Bench, wiring: Wiring, claims: list[Claim]) -> None:
+        self.claims = claims
+        self.errors: dict[int, float] = {}
+        """The largest relative error of each claim that has been confirmed."""
+        self.obstacles: dict[int, str] = {}
+        """Why a claim could not be compared."""
+        self._baseline = baseline
+        self._bench = bench
+        self._wiring = wiring
+
+    def check(self, indices: Sequence[int], probe: Probe, strict: bool = False) -> Mismatch | None:
+        """The first of these claims that is wrong. With `strict`, dropping an op must leave even tiny elements alone."""
+        suspects = self._compare(indices, probe, strict=strict)
+        for index, difference in sorted(suspects.items()):
+            if self._is_ill_conditioned(self.claims[index], probe, difference):
+                self.obstacles[index] = "rounding its inputs moves it as much as the rewrite does"
+            else:
+                return Mismatch(self.claims[index], probe, str(difference))
+        return None
+
+    def settle(self, indices: Sequence[int]) -> Mismatch | None:
+        """Check claims on the inputs of every run, then search for inputs that reach those still unconfirmed."""
+        probes = [run.probe for run in self._baseline.runs] or list(self._first_choices())
+        for probe in probes:
+            if mismatch := self.check(indices, probe):
+                return mismatch
+        further = self._baseline.prober.attempts(0, "plain", [probe.sizes for probe in probes])
+        timid = self._baseline.prober.attempts(1, "timid", [])
+        for probe in itertools.chain(itertools.islice(timid, 1), itertools.islice(further, _FURTHER_PROBES)):
+            if not self.unconfirmed(indices):
+                return None
+            if mismatch := self.check(self.unconfirmed(indices), probe):
+                return mismatch
+        for probe in probes[:2]:
+            # Made-up values may break what the rewrite rightly relied on, so a difference here convicts nothing.
+            for index, difference in self._compare(self.unconfirmed(indices), probe, improvise=True).items():
+                self.obstacles[index] = f"on made-up values it {difference}"
+                indices = [other for other in indices if other != index]
+        return None
+
+    def unconfirmed(self, indices: Sequence[int]) -> list[int]:
+        return [index for index in indices if index not in self.errors]
+
+    def interpreter(self, probe: Probe, wiring: Wiring | None = None, **options: Any) -> Interpreter:
+        source = self._baseline.prober.source(probe.sizes, probe.style, probe.turn)
+        return Interpreter(self._bench, wiring or self._wiring, probe.feeds, source, **options)
+
+    def _first_choices(self) -> Iterator[Probe]:
+        prober = self._baseline.prober
+        searches = [prober.completed(given) for given in prober.given]
+        searches += [prober.attempts(turn, style, []) for turn, style in prober.turns()]
+        return (probe for search in searches for probe in itertools.islice(search, 1))
+
+    def _compare(
+        self, indices: Sequence[int], probe: Probe, strict: bool = False, improvise: bool = False
+    ) -> dict[int, Difference]:
+        """Records what agrees and what cannot be compared, and returns what differs."""
+        interpreter = self.interpreter(probe, improvise=improvise)
+        suspects = {}
+        for position, (old, new) in interpreter.compute([self.claims[index][:2] for index in indices]):
+            index = indices[position]
+            claim = self.claims[index]
+            if isinstance(old, Failure):
+                self.obstacles.setdefault(index, _cannot_run(old))
+            elif claim.old in interpreter.made_up:
+                self.obstacles.setdefault(index, f"onnxruntime cannot compute '{claim.old.name}'")
+            elif isinstance(new, Failure):
+                if claim.rewrite and new.node in claim.rewrite.added and "::" not in new.node.op:
+                    suspects[index] = Difference(False, unlike=f"cannot be computed any more ({brief(new.error)})")
+                self.obstacles.setdefault(index, _cannot_run(new))
+            elif not (difference := measure(old, new, self._tolerance(claim, old, interpreter, strict))).agrees:
+                if probe.style != "wide" or "NaN" not in difference.unlike:
+                    suspects[index] = difference
+            elif is_all_nan(old) and claim.new.const is None:
+                self.obstacles.setdefault(index, f"'{claim.old.name}' is all NaN on the inputs tried")
+            else:
+                self.errors[index] = max(self.errors.get(index, 0.0), difference.relative)
+        return suspects
+
+    def _tolerance(self, claim: Claim, old: Any, interpreter: Interpreter, strict: bool) -> Tolerance:
+        """That of the coarsest type that goes into the changed nodes, or the user's if that is wider."""
+        settings = self._baseline.settings
+        if not holds_floats(old):
+            return LOCAL._replace(rtol=settings.rtol, atol=settings.atol)
+        dtypes = [onnx_dtype(old.dtype), *([TensorProto.FLOAT] if interpreter.lost_precision else [])]
+        rtol = max(LOCAL.relative(dtype) for dtype in dtypes + [value.dtype for value in self._boundary(claim)])
+        drops_an_op = claim.rewrite is not None and not claim.rewrite.added and claim.new.const is None
+        if strict and drops_an_op and old.itemsize >= 4 and not settings.has_tolerance:
+            return LOCAL._replace(rtol=rtol, atol=0.0)
+        return LOCAL._replace(rtol=max(rtol, settings.rtol or 0.0), atol=settings.atol or None)
+
+    def _boundary(self, claim: Claim) -> list[Value]:
+        """The values that go into the changed nodes from outside."""
+        producers = [value.producer for value in (claim.old, claim.new) if value.producer]
+        is_small = claim.rewrite is not None and len(claim.rewrite.removed) + len(claim.rewrite.added) <= 64
+        nodes = [*claim.rewrite.removed, *claim.rewrite.added] if claim.rewrite and is_small else producers
+        return [v for node in nodes for v in reads(node, self._wiring) if v.const is None and v.producer not in nodes]
+
+    def _is_ill_conditioned(self, claim: Claim, probe: Probe, difference: Difference) -> bool:
+        """Whether these inputs are unfit to judge by. That never confirms the claim: other inputs have to."""
+        if difference.unlike or difference.relative > _LARGEST_ROUNDING_EFFECT or not difference.tolerance:
+            return False
+        noise = {value: 2 * rounding_error(value.dtype) for value in self._boundary(claim)}
+        plain, moved = (next(self.interpreter(probe, noise=n).compute([[claim.old]]))[1][0] for n in (None, noise))
+        return isinstance(plain, np.ndarray) and measure(plain, moved, LOCAL).absolute * 4 >= difference.absolute
+
+
+def _cannot_run(failure: Failure) -> str:
+    return f"onnxruntime cannot run node '{failure.node.label}': {brief(failure.error)}"

@@ -1,0 +1,199 @@
+"""Finding inputs on which the original runs, in the background, and comparing another model on them."""
+
+import itertools
+import threading
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optimizer.errors import UsageError
+from optimizer.graph import Model, Node
+from optimizer.graph.to_proto import Skeleton
+from optimizer.runtime.child import CrashError, HangError, RunError, Runtime
+from optimizer.verify.closeness import END_TO_END, Difference, has_non_finite, is_telling, measure, worst
+from optimizer.verify.probes import MAX_INPUT_ELEMENTS, Probe, Prober
+from optimizer.verify.seeds import Seeds
+from optimizer.verify.settings import VerifySettings
+from optimizer.verify.verdict import Verification
+
+_FIRST_ATTEMPTS = 60
+_LATER_ATTEMPTS = 10
+
+
+class Run(NamedTuple):
+    probe: Probe
+    outputs: dict[str, Any]
+
+
+class Trial(NamedTuple):
+    """How the second model did on the inputs of one run of the original."""
+
+    run: Run
+    differences: dict[str, Difference]
+    error: RunError | None = None
+
+    @property
+    def agrees(self) -> bool:
+        return self.error is None and all(difference.agrees for difference in self.differences.values())
+
+    def __str__(self) -> str:
+        if self.error:
+            return f"fails where the original runs ({brief(self.error)})"
+        name, difference = next(item for item in self.differences.items() if not item[1].agrees)
+        return f"gives other results: output '{name}' {difference}"
+
+
+class Baseline:
+    def __init__(self, original: Skeleton, model: Model, settings: VerifySettings, fixed: Iterable[str] = ()) -> None:
+        """Reads `model`, the original's IR, before it returns. `fixed` names defaults not to override."""
+        for library in settings.custom_op_libraries:
+            if not library.is_file():
+                raise UsageError(f"--custom-op-library: {library} is not a file")
+        self.settings = settings
+        self.nodes: list[Node] = model.graph.walk()
+        self.prober = Prober(model, self.nodes, settings, set(fixed))
+        self.seeds = Seeds(original.proto, settings.seed)
+        self.runtime = Runtime(settings.timeout, settings.custom_op_libraries)
+        self.runs: list[Run] = []
+        self.error: RunError | None = None
+        """Why the original did not run, or that it crashed or hung on some input."""
+        self.loads = False
+        self._original = self.seeds.stamped(original)
+        self._outputs = [info.name for info in original.proto.graph.output]
+        self._one_is_enough = False
+        self._raised: BaseException | None = None
+        self.runtime.start()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def wait(self, one_is_enough: bool = False) -> None:
+        self._one_is_enough = one_is_enough
+        self._thread.join()
+        if self._raised:
+            raise self._raised
+
+    def close(self) -> None:
+        self.runtime.abort()
+        self._thread.join()
+        self.runtime.close()
+
+    @property
+    def is_fatal(self) -> bool:
+        return isinstance(self.error, CrashError | HangError)
+
+    @property
+    def telling_outputs(self) -> list[str]:
+        return [name for name in self._outputs if any(is_telling(run.outputs[name]) for run in self.runs)]
+
+    def remedy(self, error: RunError | None = None) -> str:
+        """The option that would let verification finish."""
+        error = error or self.error
+        if isinstance(error, HangError):
+            return "pass a longer --timeout, or --input-data with inputs on which the model ends"
+        if self.loads:
+            return "pass --input-data with real inputs" + ("" if self.runs else ", or --test-shape with valid shapes")
+        if any("::" in node.op for node in self.nodes) and not self.is_fatal:
+            return "pass --custom-op-library with the model's kernels"
+        return "only a runtime that loads the model can settle this"
+
+    def try_model(self, model: Skeleton) -> list[Trial]:
+        """Run a model that has its seeds on the inputs of each run. Stops at an error."""
+        trials: list[Trial] = []
+        names = [info.name for info in model.proto.graph.output]
+        tolerance = END_TO_END._replace(rtol=self.settings.rtol, atol=self.settings.atol)
+        try:
+            for run in self.runs:
+                if not trials:
+                    self.runtime.load(model)
+                outputs = dict(zip(names, self.runtime.run(run.probe.feeds), strict=True))
+                trials.append(Trial(run, {n: measure(run.outputs[n], outputs[n], tolerance) for n in self._outputs}))
+        except RunError as error:
+            trials.append(Trial(self.runs[len(trials)], {}, error))
+        return trials
+
+    def record(self, trials: list[Trial], report: Verification) -> None:
+        finished = [trial for trial in trials if trial.error is None]
+        report.runs = len(finished)
+        report.input_shapes = [
+            {name: list(fed.shape) for name, fed in trial.run.probe.feeds.items() if isinstance(fed, np.ndarray)}
+            for trial in finished
+        ]
+        telling = self.telling_outputs
+        for name in self._outputs if finished else ():
+            differences = [trial.differences[name] for trial in finished]
+            leading = worst(differences)
+            status = "identical" if all(each.is_exact for each in differences) else "agrees"
+            report.outputs.append(
+                {
+                    "name": name,
+                    "status": status if leading.agrees else "differs",
+                    "max_abs_error": None if leading.unlike else max(each.absolute for each in differences),
+                    "max_rel_error": None if leading.unlike else max(each.relative for each in differences),
+                    "tolerance": None if leading.unlike else max(each.tolerance for each in differences),
+                    "telling": name in telling,
+                }
+            )
+
+    def _work(self) -> None:
+        try:
+            self.runtime.load(self._original)
+            self.loads = True
+            self._run_given() if self.prober.given else self._search()
+            if self.seeds.are_needed and self.error and self.runs:  # failed runs drew random numbers too
+                self.runtime.load(self._original)
+                self.runs = [self._run(run.probe) for run in self.runs]
+            if self.runs:
+                self.error = None
+            self.runtime.unload()
+        except RunError as error:
+            self.error = error
+            if any(library.name in str(error) for library in self.settings.custom_op_libraries):
+                self._raised = UsageError(f"--custom-op-library: {brief(error)}")
+        except BaseException as error:
+            self._raised = error
+
+    def _run_given(self) -> None:
+        for given in self.prober.given:
+            if not self._keep_first(self.prober.completed(given), _LATER_ATTEMPTS):
+                raise UsageError(f"--input-data: the model does not run on these inputs: {brief(self.error)}")
+
+    def _search(self) -> None:
+        for turn, style in self.prober.turns():
+            known = [run.probe.sizes for run in self.runs]
+            self._keep_first(self.prober.attempts(turn, style, known), _LATER_ATTEMPTS if known else _FIRST_ATTEMPTS)
+            if self.runs and self._one_is_enough:
+                return
+        if not self.runs:
+            self.error = self.error or RunError(f"its inputs have more than {MAX_INPUT_ELEMENTS} elements")
+            return
+        first = self.runs[0]
+        if has_non_finite(list(first.outputs.values())):
+            self._keep_first(self.prober.attempts(0, "timid", []), 3)
+        for probe in self.prober.extras(first.probe):
+            self._keep_first([probe], 1)
+
+    def _keep_first(self, probes: Iterable[Probe], most: int) -> bool:
+        for probe in itertools.islice(probes, most):
+            try:
+                run = self._run(probe)
+            except (CrashError, HangError):
+                raise
+            except RunError as error:
+                self.error = self.error or error
+                continue
+            if probe.style == "wide" and self.runs and has_non_finite(list(run.outputs.values())):
+                # Whether an intermediate overflows depends on the order of operations, so it proves nothing.
+                self.error = self.error or RunError("it overflows")
+                return self._keep_first([self.prober.tamed(probe)], 1)
+            self.runs.append(run)
+            return True
+        return False
+
+    def _run(self, probe: Probe) -> Run:
+        return Run(probe, dict(zip(self._outputs, self.runtime.run(probe.feeds), strict=True)))
+
+
+def brief(error: object) -> str:
+    text = str(error)
+    return text if len(text) <= 300 else f"{text[:300]}..."

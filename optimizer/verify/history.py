@@ -1,0 +1,108 @@
+"""What the log of rewrites says about every state that the graph has been in."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from optimizer.graph import Model, Node, Value
+from optimizer.rewrite.driver import Rewrite
+from optimizer.verify.closeness import is_float
+from optimizer.verify.structure import same_computation
+from optimizer.verify.wiring import Wiring, reads
+
+_STEP_FUNCTIONS = frozenset(("Ceil", "DynamicQuantizeLinear", "Floor", "Hardmax", "Round", "Sign"))
+
+
+class Claim(NamedTuple):
+    """That two values are equal."""
+
+    old: Value
+    new: Value
+    rewrite: Rewrite | None = None
+
+
+class Anchors:
+    """Wires each reader of a new value to the old value that it stands for, so that errors cannot pile up."""
+
+    def __init__(self) -> None:
+        self._old: dict[Value, Value] = {}
+
+    def add(self, new: Value, old: Value) -> None:
+        self._old.setdefault(new, self.original(old))
+
+    def original(self, value: Value) -> Value:
+        return self._old.get(value, value)
+
+    def __call__(self, node: Node) -> list[Value | None]:
+        return [value and self._old.get(value, value) for value in node.first_inputs]
+
+
+class History:
+    def __init__(self, model: Model, log: Sequence[Rewrite]) -> None:
+        self.model = model
+        self.log = log
+        self.anchors = Anchors()
+        self._births = {node: rewrite.number for rewrite in log for node in rewrite.added}
+        self._successors: dict[Value, list[tuple[int, Value]]] = {}
+        for rewrite in log:
+            for old, new in rewrite.replaced:
+                self._successors.setdefault(old, []).append((rewrite.number, new))
+                if new.const is None and new.graph is old.graph and self._is_made_by(new, rewrite):
+                    self.anchors.add(new, old)
+
+    def birth(self, node: Node) -> int:
+        """The number of the rewrite that made a node, or 0."""
+        owner = node.graph.owner
+        return self._births.get(node) or (self.birth(owner) if owner else 0)
+
+    def after(self, number: int) -> Wiring:
+        """The graph as the rewrite of this number left it."""
+
+        def follow(value: Value, since: int) -> Value:
+            while step := next((s for s in self._successors.get(value, ()) if since < s[0] <= number), None):
+                since, value = step
+            return value
+
+        return lambda node: [value and follow(value, self.birth(node)) for value in node.first_inputs]
+
+    def open_claims(self, rewrite: Rewrite) -> list[Claim]:
+        """The replacements that the graph's structure does not prove. Removing and reordering need no proof."""
+        before = self.after(rewrite.number - 1)
+
+        def is_copy(node: Node) -> bool:
+            return self.birth(node) == rewrite.number
+
+        return [
+            Claim(old, new if self._is_made_by(new, rewrite) else self.anchors.original(new), rewrite)
+            for old, new in rewrite.replaced
+            if not same_computation([(old, new)], before, before, may_match=is_copy)
+        ]
+
+    def visible_in(self, outputs: Iterable[Value]) -> Callable[[Value], bool]:
+        """Tells whether a fault in a value would show in these outputs, or could not matter to any output."""
+        everything = [value for value in self.model.graph.sink.first_inputs if value]
+        matters = self._upstream(everything, lambda node: reads(node, self.anchors))
+        shows = self._upstream(outputs, self._transparent_inputs)
+        return lambda value: value.graph.owner is None and (value in shows or value not in matters)
+
+    def _transparent_inputs(self, node: Node) -> list[Value]:
+        """Branches may not be taken, and rounding or comparing hides small changes in a float."""
+        if node.subgraphs or node.op in _STEP_FUNCTIONS:
+            return []
+        is_discrete = node.output.dtype and not is_float(node.output.dtype)
+        return [value for value in self.anchors(node) if value and not (is_discrete and is_float(value.dtype))]
+
+    def _upstream(self, roots: Iterable[Value], sources: Callable[[Node], list[Value]]) -> set[Value]:
+        """The values, past and present, whose elements reach the roots."""
+        found: set[Value] = set()
+        pending = list(roots)
+        while pending:
+            value = pending.pop()
+            if value not in found:
+                found.add(value)
+                pending += [new for _, new in self._successors.get(value, ())]
+                if value.producer is not None and value.producer.op not in ("Shape", "Size"):
+                    pending += sources(value.producer)
+        return found
+
+    def _is_made_by(self, value: Value, rewrite: Rewrite) -> bool:
+        return value.producer is not None and self._births.get(value.producer) == rewrite.number

@@ -1,0 +1,225 @@
+"""Weighing the evidence on a rewritten model: end to end first, then rewrite by rewrite where that is not enough."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from optimizer.graph import Model
+from optimizer.graph.from_proto import model_from_proto
+from optimizer.graph.to_proto import Skeleton
+from optimizer.rewrite.driver import Rewrite
+from optimizer.runtime.child import CrashError, HangError
+from optimizer.verify.amplification import output_differences, rounding_explains
+from optimizer.verify.assemble import header_for
+from optimizer.verify.audit import Audit, Mismatch
+from optimizer.verify.baseline import Baseline, Trial, brief
+from optimizer.verify.closeness import is_all_nan
+from optimizer.verify.datasets import save_feeds
+from optimizer.verify.history import Claim, History
+from optimizer.verify.interpreter import Bench
+from optimizer.verify.probes import Probe
+from optimizer.verify.structure import same_model
+from optimizer.verify.verdict import Verification, counted
+from optimizer.verify.wiring import as_it_is, as_it_was
+
+_PLAINLY_ROUNDING = 1e-5
+"""An error at the outputs below this share of their scale does not call for a closer look at a costly model."""
+
+
+class Inquiry:
+    def __init__(
+        self,
+        baseline: Baseline,
+        reference: Skeleton,
+        model: Model,
+        log: Sequence[Rewrite],
+        is_converted: bool,
+        report: Verification,
+        progress: Callable[[str], None],
+    ) -> None:
+        """`is_converted` says that the log starts from the reference in another opset."""
+        self._baseline = baseline
+        self._reference = reference
+        self._model = model
+        self._log = log
+        self._is_converted = is_converted
+        self._report = report
+        self._progress = progress
+        self._history = History(model, log)
+        self._claims = [claim for rewrite in log for claim in self._history.open_claims(rewrite)]
+        baseline.seeds.follow(log)
+
+    @cached_property
+    def _audit(self) -> Audit:
+        self._progress("verifying each rewrite")
+        baseline = self._baseline
+        header = header_for(baseline.seeds.stamped(self._reference), self._model)
+        bench = Bench(baseline.runtime, header, baseline.seeds, lambda node: self._history.birth(node) > 0)
+        return Audit(baseline, bench, self._history.anchors, self._claims)
+
+    def decide(self, result: Skeleton, violation: str | None) -> Verification:
+        baseline = self._baseline
+        trials = baseline.try_model(baseline.seeds.stamped(result, self._model.graph.walk()))
+        baseline.record(trials, self._report)
+        if trials and isinstance(trials[-1].error, HangError):
+            raise trials[-1].error
+        failing = [trial for trial in trials if not trial.agrees]
+        everything = range(len(self._claims))
+        blind = list(everything) if failing or not trials else self._blind_claims()
+        mismatch = None
+        if failing:
+            mismatch = self._audit.check(everything, failing[-1].run.probe, strict=True)
+        elif trials and len(blind) < len(everything) and (violation or self._deserves_a_closer_look(trials)):
+            mismatch = self._audit.check(sorted(set(everything) - set(blind)), trials[0].run.probe)
+        if mismatch := mismatch or (self._audit.settle(blind) if blind else None):
+            return self._convict(mismatch, failing)
+        if violation:
+            return self._reject_invalid(violation)
+        self._count_coverage(blind)
+        is_settled = bool(trials) and not failing and not blind and len(baseline.telling_outputs) == len(self._outputs)
+        if not is_settled and (gap := self._gap_in_the_log(result, trials, bool(failing))):
+            if failing:
+                return self._fail(f"the result {failing[0]}, and {gap}", failing[0].run.probe)
+            return self._give_up(gap)
+        return self._explain(failing) if failing else self._conclude("")
+
+    @property
+    def _outputs(self) -> dict[str, Any]:
+        graph = self._model.graph
+        return {info.name: value for info, value in zip(graph.output_infos, graph.sink.first_inputs, strict=True)}
+
+    def _blind_claims(self) -> list[int]:
+        """Those on which agreement of the outputs says too little."""
+        if not self._claims:
+            return []
+        outputs = self._outputs
+        is_visible = self._history.visible_in(outputs[name] for name in self._baseline.telling_outputs)
+        return [index for index, claim in enumerate(self._claims) if not is_visible(claim.old)]
+
+    def _deserves_a_closer_look(self, trials: list[Trial]) -> bool:
+        """A fault can hide within the tolerance of a large output, but not in one that is the same to the bit."""
+        error = max(difference.relative for trial in trials for difference in trial.differences.values())
+        enough = 0.0 if self._baseline.prober.is_cheap else _PLAINLY_ROUNDING
+        return error > enough and not self._baseline.settings.has_tolerance
+
+    def _count_coverage(self, blind: list[int]) -> None:
+        audit: Audit | None = vars(self).get("_audit")
+        unconfirmed = set(audit.unconfirmed(range(len(self._claims))) if audit else range(len(self._claims)))
+        rewrites = [claim.rewrite.number if claim.rewrite else 0 for claim in self._claims]
+        uncovered = {rewrites[index]: index for index in blind if index in unconfirmed}
+        not_local = {rewrites[index] for index in unconfirmed}
+        coverage = self._report.coverage
+        coverage.proven = len(self._log) - len(set(rewrites))
+        coverage.local = len(set(rewrites) - not_local)
+        coverage.end_to_end = len(not_local) - len(uncovered)
+        coverage.uncovered = [
+            _describe(self._log[number - 1]) | {"reason": self._audit.obstacles.get(index, "no inputs reach it")}
+            for number, index in uncovered.items()
+        ]
+
+    def _gap_in_the_log(self, result: Skeleton, trials: list[Trial], differs: bool) -> str | None:
+        """Checking rewrites one by one speaks for the file only if the log leads from the original to that file."""
+        model, reference = self._model, self._reference
+        if not same_model(model_from_proto(*result), as_it_is, model, self._history.after(len(self._log))):
+            return "it holds a change that no rewrite accounts for"
+        functions = [function.SerializeToString(deterministic=True) for function in result.proto.functions]
+        known = {function.SerializeToString(deterministic=True) for function in reference.proto.functions}
+        if (differs or not trials) and not self._is_converted and not known.issuperset(functions):
+            return "one of its functions was changed"
+        if not self._is_converted:
+            is_intact = same_model(model_from_proto(*reference), as_it_is, model, as_it_was)
+            return None if is_intact else "a pass changed the graph in place instead of proposing a patch"
+        if not trials:
+            return "the conversion to another opset can only be checked by running the model"
+        if all(is_all_nan(output) for trial in trials for output in trial.run.outputs.values()):
+            return "the conversion to another opset cannot be checked on outputs that are all NaN"
+        converted = (output_differences(self._audit, model, t, as_it_was) for t in trials if not t.agrees)
+        if all(difference.agrees for differences in converted for difference in differences.values()):
+            return None
+        return "the conversion to another opset already does; leave out --opset"
+
+    def _explain(self, failing: list[Trial]) -> Verification:
+        """The outputs differ, yet no rewrite is wrong on its own."""
+        if isinstance(failing[-1].error, CrashError):
+            return self._give_up(f"{failing[-1].error} on it, though not on the original")
+        trial = max(failing, key=lambda each: (bool(each.error), *(d.unlike for d in each.differences.values())))
+        places = [self._history.anchors.original(old) for rewrite in self._log for old, _ in rewrite.replaced]
+        if not trial.error and not self._baseline.settings.has_tolerance:
+            self._progress("measuring the effect of rounding")
+            unexplained = (each for each in failing if not rounding_explains(self._audit, self._model, each, places))
+            if (first := next(unexplained, None)) is None:
+                self._report.note_amplification()
+                return self._conclude("; the outputs move as much when the original is rounded differently")
+            trial = first
+        return self._bisect(trial)
+
+    def _bisect(self, trial: Trial) -> Verification:
+        def differs(number: int) -> bool:
+            differences = output_differences(self._audit, self._model, trial, self._history.after(number))
+            return not all(difference.agrees for difference in differences.values())
+
+        index = bisect_left(self._log, True, key=lambda rewrite: differs(rewrite.number))
+        if index == len(self._log) or not self._log[index].replaced:
+            return self._fail(f"the result {trial}", trial.run.probe)
+        claim = Claim(*self._log[index].replaced[0], self._log[index])
+        return self._convict(Mismatch(claim, trial.run.probe, "is where the change starts"), [trial])
+
+    def _convict(self, mismatch: Mismatch, failing: list[Trial]) -> Verification:
+        rewrite, tensor = mismatch.claim.rewrite, mismatch.claim.old.name
+        assert rewrite is not None
+        self._report.culprit = _describe(rewrite) | {"tensor": tensor, "problem": mismatch.problem}
+        nodes = [f"'{node.label}'" for node in rewrite.removed if node.op != "Constant"] or [f"'{rewrite.node}'"]
+        named = ", ".join(nodes[:4]) + (f" and {len(nodes) - 4} more" if len(nodes) > 4 else "")
+        return self._fail(
+            (f"the result {failing[0]}. The first wrong rewrite is" if failing else "a rewrite is wrong:")
+            + f" number {rewrite.number}, rule {rewrite.rule} of pass {rewrite.pass_name}, on {named}: "
+            f"tensor '{tensor}' {mismatch.problem}. Pass --skip {rewrite.rule} to avoid it",
+            mismatch.probe,
+        )
+
+    def _reject_invalid(self, violation: str) -> Verification:
+        message = f"the result fails onnx's checker, which the original passes: {violation}"
+        makers = ((node.name, each) for each in self._log for node in each.added if node.name in violation)
+        if maker := max(makers, key=lambda named: len(named[0]), default=None):
+            self._report.culprit = _describe(maker[1]) | {"tensor": None, "problem": violation}
+            message += f". Pass --skip {maker[1].rule} to avoid it"
+        return self._report.conclude("failed", message)
+
+    def _fail(self, message: str, probe: Probe) -> Verification:
+        saved = self._report.failing_inputs = save_feeds(probe.feeds, self._baseline.settings.failure_path)
+        return self._report.conclude("failed", message + (f". The inputs are saved in {saved}" if saved else ""))
+
+    def _give_up(self, cause: str, skip: Sequence[str] = ()) -> Verification:
+        baseline = self._baseline
+        if not baseline.runs:
+            cause += f". The whole model does not run either ({brief(baseline.error)})"
+        others = "".join(f"--skip {rule} " for rule in skip) + ("avoids it; " if skip else "")
+        message = f"the result could not be verified: {cause}; {baseline.remedy()}. {others}--no-verify skips the check"
+        return self._report.conclude("inconclusive", message)
+
+    def _conclude(self, remark: str) -> Verification:
+        report, coverage = self._report, self._report.coverage
+        if coverage.uncovered:
+            first = coverage.uncovered[0]
+            return self._give_up(
+                f"{counted(len(coverage.uncovered), 'rewrite')} could not be checked, the first by rule {first['rule']} "
+                f"at '{first['node']}', because {first['reason']}",
+                list(dict.fromkeys(each["rule"] for each in coverage.uncovered)),
+            )
+        ways = {"proven": coverage.proven, "checked locally": coverage.local, "checked end to end": coverage.end_to_end}
+        rewrites = ", ".join(f"{count} {way}" for way, count in ways.items() if count)
+        runs = f"compared on {counted(report.runs, 'set')} of inputs" if report.runs else "the whole model does not run"
+        return report.conclude("passed", runs + (f"; rewrites: {rewrites}" if rewrites else "") + remark)
+
+
+def _describe(rewrite: Rewrite) -> dict[str, Any]:
+    return {
+        "rewrite": rewrite.number,
+        "pass": rewrite.pass_name,
+        "rule": rewrite.rule,
+        "node": rewrite.node,
+        "removed": [node.label for node in rewrite.removed],
+        "added": [node.label for node in rewrite.added],
+        "skip": f"--skip {rewrite.rule}",
+    }

@@ -1,0 +1,100 @@
+"""What must hold of a model apart from what it computes: its interface, and onnx's checker."""
+
+from typing import NamedTuple
+
+from onnx import ModelProto, ValueInfoProto, checker, helper, shape_inference
+
+from optimizer.graph.to_proto import Skeleton
+
+
+class InterfaceChange(NamedTuple):
+    text: str
+    breaks_callers: bool
+    """False for what no run can show: order, names of dimensions, the declared shape of an output."""
+    is_size: bool = False
+    """Whether only the sizes differ, so that both may still run on given inputs."""
+
+
+def declared_inputs(proto: ModelProto) -> dict[str, ValueInfoProto]:
+    """Before IR version 4, initializers were listed as inputs without being part of the interface."""
+    weights = {tensor.name for tensor in proto.graph.initializer} if proto.ir_version < 4 else ()
+    return {info.name: info for info in proto.graph.input if info.name not in weights}
+
+
+def defaulted_inputs(proto: ModelProto) -> set[str]:
+    graph = proto.graph
+    return {tensor.name for tensor in graph.initializer} | {tensor.values.name for tensor in graph.sparse_initializer}
+
+
+def interface_changes(first: ModelProto, second: ModelProto) -> list[InterfaceChange]:
+    optional = defaulted_inputs(first), defaulted_inputs(second)
+    inputs = declared_inputs(first), declared_inputs(second)
+    outputs = [{info.name: info for info in proto.graph.output} for proto in (first, second)]
+    changes = [
+        InterfaceChange(f"input '{name}' has a default in only one model", True)
+        for name in inputs[0]
+        if name in inputs[1] and (name in optional[0]) != (name in optional[1])
+    ]
+    for role, (before, after) in (("input", inputs), ("output", outputs)):
+        for name in before | after:
+            if name not in before or name not in after:
+                side = int(name in after)
+                text = f"{role} '{name}' is only in the {('first', 'second')[side]} model"
+                changes.append(InterfaceChange(text, role == "output" or name not in optional[side]))
+            elif before[name].type != after[name].type:
+                text = f"{role} '{name}' is {_describe(before[name])}, then {_describe(after[name])}"
+                old, new = _essence(before[name], role), _essence(after[name], role)
+                changes.append(InterfaceChange(text, old != new, is_size=old[:2] == new[:2]))
+        if before.keys() == after.keys() and list(before) != list(after):
+            changes.append(InterfaceChange(f"the {role}s are in another order", False))
+    return changes
+
+
+def _describe(info: ValueInfoProto) -> str:
+    if info.type.HasField("tensor_type"):
+        return f"[{helper.printable_type(info.type)}]"
+    return "{" + " ".join(str(info.type).split()) + "}"
+
+
+def _essence(info: ValueInfoProto, role: str) -> tuple[object, ...]:
+    tensor = info.type.tensor_type
+    sizes = [max(dim.dim_value, 0) for dim in tensor.shape.dim] if role == "input" else None
+    return info.type.WhichOneof("value"), tensor.elem_type, sizes
+
+
+def new_violation(original: bytes, result: Skeleton) -> str | None:
+    """What onnx's checker finds in the result, at a level of checking that the serialized original passes."""
+    serialized = result.proto.SerializeToString()
+    for full in (True, False):
+        violation = _violation(serialized, full)
+        if violation is None or _violation(original, full) is None:
+            return violation
+    return _new_node_violation(ModelProto.FromString(original), result.proto)
+
+
+def _violation(model: bytes, full: bool) -> str | None:
+    try:
+        checker.check_model(model, full_check=full)
+    except (checker.ValidationError, shape_inference.InferenceError, ValueError, RuntimeError) as error:
+        return " ".join(str(error).split())[:400]
+    return None
+
+
+def _new_node_violation(original: ModelProto, result: ModelProto) -> str | None:
+    """The checker stops at the first fault, so in a model that has one already each node is checked alone."""
+    known = _faulty_ops(original)
+    return next((violation for op, violation in _faulty_ops(result).items() if op not in known), None)
+
+
+def _faulty_ops(model: ModelProto) -> dict[str, str]:
+    context = checker.C.CheckerContext()
+    context.ir_version = model.ir_version
+    context.opset_imports = {entry.domain: entry.version for entry in model.opset_import}
+    faults: dict[str, str] = {}
+    for node in model.graph.node:
+        if not any(attribute.HasField("g") for attribute in node.attribute):
+            try:
+                checker.check_node(node, context)
+            except (checker.ValidationError, ValueError) as error:
+                faults.setdefault(node.op_type, " ".join(str(error).split())[:400])
+    return faults

@@ -1,0 +1,243 @@
+"""Computing any values of a graph, past or present, a few nodes at a time.
+
+Nodes of subgraphs run as if they were in the main graph, so a branch is computed whether or not it is taken. A node
+that fails takes with it only what depends on it, and nothing is kept longer than it is needed.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from onnx import TensorProto
+
+from optimizer.graph import Node, Tensor, Value
+from optimizer.graph.tensor import onnx_dtype
+from optimizer.graph.to_proto import Skeleton
+from optimizer.runtime.child import CrashError, HangError, RunError, Runtime
+from optimizer.verify.assemble import Assembly, stored_content
+from optimizer.verify.closeness import holds_floats, is_all_nan
+from optimizer.verify.datasets import Feeds
+from optimizer.verify.seeds import Seeds
+from optimizer.verify.stand_ins import body_argument, body_input, made_up
+from optimizer.verify.values import Source
+from optimizer.verify.wiring import Wiring, in_dependency_order, reads
+
+_Step: TypeAlias = Node | Value
+"""A node, or an input of a subgraph."""
+
+_MAX_NODES = 400
+_BYTES_PER_PART = 48 << 20
+
+
+class Bench(NamedTuple):
+    """What every interpreter of one verification shares."""
+
+    runtime: Runtime
+    header: Skeleton
+    seeds: Seeds
+    is_new: Callable[[Node], bool]
+    """Whether a node is under test, so that nothing may stand in for its results."""
+
+
+class Failure(NamedTuple):
+    """Takes the place of a value that could not be computed."""
+
+    node: Node
+    error: RunError
+
+
+class _Unloadable(RunError):
+    """onnxruntime has no kernel for a node, or finds it invalid."""
+
+
+class Interpreter:
+    """Good for one call of `compute`."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        wiring: Wiring,
+        feeds: Feeds,
+        source: Source,
+        noise: Mapping[Value, float] | None = None,
+        improvise: bool = False,
+    ) -> None:
+        """`noise` is the relative size of random errors to put into values.
+
+        With `improvise`, made-up values also take the place of those that fail on these inputs or are all NaN.
+        """
+        self.made_up: set[Value] = set()
+        self.lost_precision = False
+        """Whether float32 stood in for a type that has no kernel."""
+        self._bench = bench
+        self._wiring = wiring
+        self._feeds = feeds
+        self._source = source
+        self._noise = noise or {}
+        self._improvise = improvise
+        self._known: dict[Value, Any] = {}
+        self._reads: dict[_Step, list[Value]] = {}
+        self._readers: dict[Value, list[tuple[Node, int]]] = {}
+        self._demand: Counter[Value] = Counter()
+        self._exports_per_part = 8
+
+    def compute(self, groups: Sequence[Sequence[Value]]) -> Iterator[tuple[int, list[Any]]]:
+        """The index and the contents of each group of values, as they become ready."""
+        depths = self._depths(groups)
+        waiting = sorted(range(len(groups)), key=lambda i: max((depths.get(_step(v), 0) for v in groups[i]), default=0))
+        steps = in_dependency_order(self._steps([value for i in waiting for value in groups[i]]), self._needs)
+        wanted = Counter(value for group in groups for value in group)
+        self._demand = wanted + Counter(value for step in steps for value in self._reads[step])
+        waiting.reverse()
+        for part in self._parts(steps, wanted):
+            self._run(part)
+            while waiting and all(value in self._known or not _step(value) for value in groups[waiting[-1]]):
+                index = waiting.pop()
+                yield index, [self._content(value) for value in groups[index]]
+                self._release(groups[index])
+
+    def _depths(self, groups: Sequence[Sequence[Value]]) -> dict[_Step | None, int]:
+        depths: dict[_Step | None, int] = {}
+        for step in in_dependency_order(self._steps([value for group in groups for value in group]), self._needs):
+            depths[step] = 1 + max((depths[need] for need in self._needs(step)), default=0)
+        return depths
+
+    def _steps(self, values: Sequence[Value]) -> list[_Step]:
+        return [step for value in values if (step := _step(value))]
+
+    def _needs(self, step: _Step) -> list[_Step]:
+        if step not in self._reads:
+            if isinstance(step, Value):
+                self._reads[step] = [argument] if (argument := body_argument(step, self._wiring)) else []
+            else:
+                self._reads[step] = reads(step, self._wiring)
+                for index, value in enumerate(self._wiring(step)):
+                    if value is not None:
+                        self._readers.setdefault(value, []).append((step, index))
+        return self._steps(self._reads[step])
+
+    def _parts(self, steps: list[_Step], wanted: Counter[Value]) -> Iterator[list[_Step]]:
+        part: list[_Step] = []
+        exports = 0
+        for step in steps:
+            if isinstance(step, Value) or "::" in step.op or self._improvise:
+                yield from (part, [step])
+                part, exports = [], 0
+                continue
+            part.append(step)
+            exports += sum(value in wanted for value in step.outputs)
+            is_noisy = any(value in self._noise for value in step.outputs)
+            if is_noisy or exports >= self._exports_per_part or len(part) >= _MAX_NODES:
+                yield part
+                part, exports = [], 0
+        yield part
+
+    def _run(self, part: list[_Step]) -> None:
+        nodes = []
+        for step in part:
+            failure = next((f for value in self._reads[step] if isinstance(f := self._known.get(value), Failure)), None)
+            if failure:
+                self._finish([step], dict.fromkeys([step] if isinstance(step, Value) else step.outputs, failure))
+            elif isinstance(step, Value):
+                argument = next(map(self._content, self._reads[step]), None)
+                self._finish([step], {step: body_input(step, argument, self._uses, self._source)})
+            else:
+                nodes.append(step)
+        try:
+            self._finish(nodes, self._evaluate(nodes))
+        except HangError:
+            raise
+        except RunError as error:
+            if len(nodes) == 1:
+                self._finish(nodes, self._recover(nodes[0], error))
+            else:
+                self._run([*nodes[: len(nodes) // 2]])
+                self._run([*nodes[len(nodes) // 2 :]])
+
+    def _evaluate(self, nodes: list[Node], as_float32: bool = False) -> dict[Value, Any]:
+        used = Counter(value for node in nodes for value in self._reads[node])
+        outputs = [value for node in nodes for value in node.outputs if self._demand[value] > used[value]]
+        if not outputs:
+            return {}
+        made = {value for node in nodes for value in node.outputs}
+        inputs = {v: self._content(v) for v in used if v not in made and (as_float32 or not self._is_stored(v))}
+        if as_float32:
+            inputs = {value: fed.astype(np.float32) if holds_floats(fed) else fed for value, fed in inputs.items()}
+        runtime, header, seeds, _ = self._bench
+        assembly = Assembly(header, self._wiring, seeds, nodes, inputs, outputs)
+        try:
+            runtime.load(assembly.model)
+        except (CrashError, HangError):
+            raise
+        except RunError as error:
+            raise _Unloadable(str(error)) from error
+        results = runtime.run(assembly.feeds)
+        size = sum(getattr(result, "nbytes", 0) for result in results) // len(results)
+        self._exports_per_part = max(2, min(4 * self._exports_per_part, _BYTES_PER_PART // (size + 1), _MAX_NODES))
+        return dict(zip(outputs, results, strict=True))
+
+    def _recover(self, node: Node, error: RunError) -> dict[Value, Any]:
+        contents = [self._content(value) for value in self._reads[node]]
+        odd = [each.dtype for each in contents if holds_floats(each) and onnx_dtype(each.dtype) != TensorProto.FLOAT]
+        if isinstance(error, _Unloadable) and odd:
+            try:
+                results = self._evaluate([node], as_float32=True)
+            except HangError:
+                raise
+            except RunError:
+                pass
+            else:
+                self.lost_precision = True
+                return {value: each.astype(odd[0]) if holds_floats(each) else each for value, each in results.items()}
+        if self._bench.is_new(node) or not (isinstance(error, _Unloadable) or self._improvise):
+            return dict.fromkeys(node.outputs, Failure(node, error))
+        self.made_up.update(node.outputs)
+        like = contents[0] if contents else None
+        return {value: made_up(value, like, self._uses, self._source) for value in node.outputs if self._demand[value]}
+
+    def _finish(self, steps: Sequence[_Step], results: dict[Value, Any]) -> None:
+        for value, content in results.items():
+            if self._improvise and is_all_nan(content) and not (value.producer and self._bench.is_new(value.producer)):
+                self.made_up.add(value)
+                content = self._source.rng.uniform(0.1, 0.9, content.shape).astype(content.dtype)
+            self._known[value] = self._disturbed(value, content)
+        self._release([value for step in steps for value in self._reads[step]])
+
+    def _release(self, values: Sequence[Value]) -> None:
+        for value in values:
+            self._demand[value] -= 1
+            if not self._demand[value]:
+                self._known.pop(value, None)
+
+    def _is_fed(self, value: Value) -> bool:
+        return value.graph.owner is None and value.const is None and value.name in self._feeds and value.is_input
+
+    def _is_stored(self, value: Value) -> bool:
+        return not _step(value) and not self._is_fed(value)
+
+    def _content(self, value: Value) -> Any:
+        if value in self._known:
+            return self._known[value]
+        if self._is_fed(value):
+            self._known[value] = self._disturbed(value, self._feeds[value.name])
+            return self._known[value]
+        return stored.array() if isinstance(stored := stored_content(value), Tensor) else None
+
+    def _disturbed(self, value: Value, content: Any) -> Any:
+        if value not in self._noise or not holds_floats(content):
+            return content
+        errors = self._source.rng.standard_normal(content.shape, np.float32) * self._noise[value]
+        with np.errstate(all="ignore"):
+            disturbed = np.asarray(content + content * errors).astype(content.dtype)
+            return np.where(np.isfinite(disturbed), disturbed, content)
+
+    def _uses(self, value: Value) -> list[tuple[Node, int]]:
+        return self._readers.get(value) or list(value.uses)
+
+
+def _step(value: Value) -> _Step | None:
+    """What has to run for the value to be known."""
+    if value.const is not None:
+        return None
+    return value.producer or (value if value.graph.owner is not None and value.is_input else None)

@@ -1,0 +1,204 @@
+"""The sets of inputs on which models are compared."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import TensorProto, TypeProto
+
+from optimizer.errors import UsageError
+from optimizer.graph import Array, Model, Node, Tensor, Value
+from optimizer.graph.dims import evaluate, symbols
+from optimizer.verify.closeness import holds_floats, is_float
+from optimizer.verify.datasets import Feeds, read_datasets
+from optimizer.verify.guesses import guess_shape
+from optimizer.verify.roles import Role, find_roles, find_thresholds
+from optimizer.verify.settings import VerifySettings
+from optimizer.verify.sizes import Sizes, SizeSearch
+from optimizer.verify.values import Source, Style, steering_values
+
+MAX_INPUT_ELEMENTS = 1 << 29
+_CHEAP_WORK = 60_000_000
+_MAX_OVERRIDDEN_BYTES = 64 << 20
+_STYLES: tuple[Style, ...] = ("plain", "wide", "fine", "plain")
+_SHAPES_FOR_UNKNOWN_RANK = ((2, 5), (1, 3, 8, 8), (3, 4, 6), (7,))
+
+
+class Probe(NamedTuple):
+    feeds: Feeds
+    sizes: Sizes
+    style: Style
+    turn: int
+
+
+class _Input(NamedTuple):
+    value: Value
+    name: str
+    type: TypeProto
+    role: Role
+    guesses: list[tuple[int, ...]]
+    """Shapes to try if not even the rank is declared."""
+
+
+class Prober:
+    """Reads the graph when it is made, so that it can draw inputs while the graph is rewritten."""
+
+    def __init__(self, model: Model, nodes: list[Node], settings: VerifySettings, fixed: set[str]) -> None:
+        """`fixed` names inputs whose defaults must not be overridden."""
+        graph = model.graph
+        roles = find_roles(model, nodes)
+        self._seed = settings.seed
+        self._shapes = settings.test_shapes
+        self._thresholds = find_thresholds(nodes)
+        self._search = SizeSearch(graph.required_inputs, nodes)
+        self._inputs = [
+            _Input(value, value.name, graph.inputs[value].type, roles[value], _guesses(value))
+            for value in graph.required_inputs
+        ]
+        self._defaults = _smallest_defaults(model, fixed)
+        self._longest_slice = _longest_slice(nodes)
+        declared = {value.name: graph.inputs[value] for value in roles}
+        self.given = read_datasets(settings.input_data, declared, [each.name for each in self._inputs])
+        self._pinned = self._sizes_of(dict(self._shapes), "--test-shape")
+        self._typical = next(self._search.candidates(0, self._pinned))
+        self.is_cheap = self._search.work(self._typical) < _CHEAP_WORK
+
+    def completed(self, given: Feeds) -> Iterator[Probe]:
+        """The user's inputs, with any that they leave out made up to match."""
+        shapes = {name: fed.shape for name, fed in given.items() if isinstance(fed, np.ndarray)}
+        for sizes in self._search.candidates(0, self._pinned | self._sizes_of(shapes, None)):
+            yield from self._drawn(sizes, "plain", 0, given)
+
+    def turns(self) -> list[tuple[int, Style]]:
+        """The runs that are worth their cost. The first is the one that the others depend on."""
+        steered = [len(steering_values(each.role.choices)) for each in self._inputs if _is_switch(each)]
+        flags = [2 for each in self._inputs if each.value.dtype == TensorProto.BOOL]
+        reaches_further = any(abs(number) > 1 for number in self._thresholds)
+        if self.is_cheap:
+            count = 4 if self._search.is_dynamic else 3
+        else:
+            count = 2 if self._search.is_dynamic or reaches_further else 1
+        styles = itertools.cycle(_STYLES if self.is_cheap or reaches_further else _STYLES[:1])
+        return list(zip(range(max([count, *steered, *flags]) if self._inputs else 1), styles, strict=False))
+
+    def attempts(self, turn: int, style: Style, known: list[Sizes]) -> Iterator[Probe]:
+        """Inputs to try until one set runs. Sizes that are `known` to work come after a few new ones."""
+        fresh = (sizes for sizes in self._search.candidates(turn, self._pinned) if sizes not in known)
+        has_integers = any(not is_float(each.value.dtype) for each in self._inputs)
+        nearby = [self._search.nearby(sizes, self._pinned) for sizes in known[:1]]
+        for index, sizes in enumerate(itertools.chain(itertools.islice(fresh, 3), *nearby, known[:1], fresh)):
+            yield from self._drawn(sizes, style, turn)
+            if has_integers and style != "timid" and (index < 2 or sizes in known):
+                yield from self._drawn(sizes, "timid", turn)
+        if not known:
+            for guess in range(1, len(_SHAPES_FOR_UNKNOWN_RANK) if any(each.guesses for each in self._inputs) else 0):
+                yield from self._drawn(self._typical, style, guess)
+
+    def extras(self, probe: Probe) -> Iterator[Probe]:
+        """Variants of inputs that ran, which are worth one try each."""
+        if self._longest_slice and self._search.is_dynamic:
+            sizes = self._search.stretched(probe.sizes, self._longest_slice + 3, self._pinned)
+            if sizes != probe.sizes and self._search.work(sizes) < _CHEAP_WORK:
+                yield from self._drawn(sizes, "plain", 0)
+        rng = np.random.default_rng(self._seed)
+        for floats in (True, False):
+            chosen = {name: tensor for name, tensor in self._defaults.items() if is_float(tensor.dtype) == floats}
+            if chosen:
+                yield probe._replace(feeds=probe.feeds | {name: _varied(t.array(), rng) for name, t in chosen.items()})
+
+    def tamed(self, probe: Probe) -> Probe:
+        """The same sizes with values of unit size."""
+        return next(self._drawn(probe.sizes, "plain", probe.turn))
+
+    def source(self, sizes: Sizes, style: Style, turn: int) -> Source:
+        return Source(np.random.default_rng([self._seed, turn]), style, turn, sizes, self._thresholds)
+
+    def _drawn(self, sizes: Sizes, style: Style, turn: int, given: Feeds | None = None) -> Iterator[Probe]:
+        """One probe, or none if it would be too large."""
+        feeds = dict(given or {})
+        shapes = {each.name: self._shape(each, sizes, turn) for each in self._inputs if each.name not in feeds}
+        if sum(map(math.prod, shapes.values())) <= MAX_INPUT_ELEMENTS:
+            source = self.source(sizes, style, turn)
+            for each in self._inputs:
+                if each.name in shapes:
+                    feeds[each.name] = _draw(each.type, shapes[each.name], each.role, source)
+            yield Probe(feeds, sizes, style, turn)
+
+    def _shape(self, each: _Input, sizes: Sizes, turn: int) -> tuple[int, ...]:
+        if each.name in self._shapes:
+            return self._shapes[each.name]
+        if each.value.shape is None:
+            return each.guesses[turn % len(each.guesses)]
+        return tuple(2 if (size := evaluate(dim, sizes)) is None else size for dim in each.value.shape)
+
+    def _sizes_of(self, shapes: dict[str, tuple[int, ...]], option: str | None) -> Sizes:
+        sizes: Sizes = {}
+        for each in self._inputs:
+            for dim, size in zip(each.value.shape or (), shapes.get(each.name, ()), strict=False):
+                for name in symbols(dim):
+                    if sizes.setdefault(name, size) != size and option:
+                        raise UsageError(f"{option}: the dimension '{name}' is given as {sizes[name]} and as {size}")
+        return sizes
+
+
+def _is_switch(each: _Input) -> bool:
+    return bool(each.role.choices) and each.value.shape is not None and all(dim == 1 for dim in each.value.shape)
+
+
+def _guesses(value: Value) -> list[tuple[int, ...]]:
+    starts = _SHAPES_FOR_UNKNOWN_RANK if value.shape is None else ()
+    return [guess_shape(value, lambda each: each.uses, start) for start in starts]
+
+
+def _draw(kind: TypeProto, shape: tuple[int, ...], role: Role, source: Source) -> Any:
+    def inner(element: TypeProto) -> Any:
+        declared = tuple(dim.dim_value if dim.dim_value > 0 else 3 for dim in element.tensor_type.shape.dim)
+        return _draw(element, declared if element.tensor_type.HasField("shape") else shape, role, source)
+
+    if kind.HasField("sequence_type"):
+        return [inner(kind.sequence_type.elem_type) for _ in range(3 + source.turn % 2)]
+    if kind.HasField("optional_type"):
+        return None if source.turn == 2 else inner(kind.optional_type.elem_type)
+    if kind.HasField("map_type"):
+        keys = source.draw(kind.map_type.key_type, (4,), role).tolist()
+        values = source.draw(kind.map_type.value_type.tensor_type.elem_type or TensorProto.FLOAT, (4,), role).tolist()
+        return dict(zip(keys, values, strict=True))
+    return source.draw(kind.tensor_type.elem_type or TensorProto.FLOAT, shape, role)
+
+
+def _smallest_defaults(model: Model, fixed: set[str]) -> dict[str, Tensor]:
+    """The initializers that a caller may override, as many as are quick to send."""
+    graph = model.graph
+    defaults = [
+        (value.name, tensor)
+        for value in graph.inputs
+        if value.const is None and isinstance(tensor := graph.initializers.get(value), Tensor)
+        if value.name not in fixed and tensor.dtype != TensorProto.STRING
+    ]
+    defaults.sort(key=lambda default: default[1].nbytes)
+    totals = itertools.accumulate(tensor.nbytes for _, tensor in defaults)
+    return dict(default for default, total in zip(defaults, totals, strict=True) if total <= _MAX_OVERRIDDEN_BYTES)
+
+
+def _varied(default: Array, rng: np.random.Generator) -> Array:
+    """Other values of the same sign, so that variances and scales stay valid."""
+    if holds_floats(default):
+        changed = default * rng.uniform(0.6, 0.9, default.shape) + (default == 0) * 0.05
+    else:
+        changed = ~default if default.dtype == bool else np.flip(default) if default.size > 1 else default + 1
+    return np.asarray(changed).astype(default.dtype)
+
+
+def _longest_slice(nodes: list[Node]) -> int:
+    """The largest constant bound on a dynamic axis: inputs shorter than that cannot tell whether it is there."""
+    bounds = [
+        bound
+        for node in nodes
+        if node.op == "Slice" and node.input(0).static_shape is None
+        for value in node.inputs[1:3]
+        if value is not None and value.const is not None and value.const.size <= 8
+        for bound in value.const.array().ravel().tolist()
+    ]
+    return max((abs(bound) for bound in bounds if 8 < abs(bound) <= 1 << 16), default=0)

@@ -1,0 +1,125 @@
+"""What a graph tells about the values that its inputs may take."""
+
+import math
+from dataclasses import dataclass, field
+
+from onnx import TensorProto
+
+from optimizer.graph import Dim, Model, Node, Value
+from optimizer.graph.traits import RESHAPES
+from optimizer.verify.closeness import is_float
+
+_COMPARISONS = frozenset(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"))
+_MOVERS = RESHAPES | {"Cast", "Expand", "Gather", "Identity", "Pad", "Slice", "Split", "Tile", "Transpose"}
+"""The result holds elements of the first input."""
+_MIXERS = frozenset(("Add", "Concat", "Max", "Min", "Mul", "Sub", "Where"))
+_INDEXERS = frozenset(("Gather", "GatherElements", "Scatter", "ScatterElements"))
+_SIZE_OPERANDS = {
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "Loop": (0,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Resize": (2, 3),
+    "Slice": (1, 2, 4),
+    "Tile": (1,),
+    "TopK": (1,),
+    "Upsample": (1,),
+}
+_BUILT_IN_THRESHOLDS = {"HardSigmoid": 3.0, "HardSwish": 3.0}
+_LARGEST_THRESHOLD = 1e6
+_MAX_CHOICES = 1024
+
+
+@dataclass
+class Role:
+    limits: list[Dim | None] = field(default_factory=list)
+    """The sizes of the tables that the input indexes; None where that is not known."""
+    lengths: list[Dim | None] = field(default_factory=list)
+    """The sizes of the sequences whose lengths it gives."""
+    choices: list[float] = field(default_factory=list)
+    """The constants that it is compared with."""
+    is_mask: bool = False
+    is_divisor: bool = False
+    sets_sizes: bool = False
+
+
+def find_roles(model: Model, nodes: list[Node]) -> dict[Value, Role]:
+    size_setters = _size_setters(nodes)
+    roles = {value: Role(sets_sizes=value in size_setters) for value in model.graph.inputs if value.const is None}
+    for value, role in roles.items():
+        _follow(value, role)
+    return roles
+
+
+def _follow(source: Value, role: Role) -> None:
+    """Note what reads the input, through the ops that hand its values on."""
+    is_integer = not is_float(source.dtype)
+    reached, seen = [source], {source}
+    for value in reached:
+        for node, index in value.uses:
+            _note_use(node, index, role)
+            if node.op == "Cast" and is_integer and (is_float(node.attr("to")) or node.attr("to") == TensorProto.BOOL):
+                role.is_mask = True
+            if (node.op in _MOVERS and index == 0) or (node.op in _MIXERS and is_integer):
+                reached += [output for output in node.outputs if output not in seen]
+                seen.update(node.outputs)
+
+
+def _note_use(node: Node, index: int, role: Role) -> None:
+    if node.op in _INDEXERS and index == 1:
+        role.limits.append(_dim(node.input(0), node.attr("axis", 0)))
+    elif node.op in ("GatherND", "ScatterND") and index == 1:
+        role.limits.append(None)
+    elif node.op == "OneHot" and index == 0:
+        role.limits.append(next((int(depth) for depth in _numbers(node.input(1)) if depth > 0), None))
+    elif node.op in ("GRU", "LSTM", "RNN") and index == 4:
+        role.lengths.append(_dim(node.input(0), node.attr("layout", 0)))
+    elif node.op == "ReverseSequence" and index == 1:
+        role.lengths.append(_dim(node.input(0), node.attr("time_axis")))
+    elif node.op in ("Div", "Mod") and index == 1:
+        role.is_divisor = True
+    elif node.op in _COMPARISONS:
+        other = node.input(1 - index)
+        while other.const is None and other.producer is not None and other.producer.op in _MOVERS:
+            other = other.producer.input(0)
+        if other.made_by("Range"):
+            role.lengths.append(_dim(other, 0))
+        role.choices = list(dict.fromkeys(role.choices + _numbers(other)))
+
+
+def _dim(value: Value, axis: int) -> Dim | None:
+    return value.shape[axis] if value.shape and -len(value.shape) <= axis < len(value.shape) else None
+
+
+def _numbers(value: Value | None, most: int = _MAX_CHOICES) -> list[float]:
+    if value is None or value.const is None or value.const.size > most or value.dtype == TensorProto.STRING:
+        return []
+    return [number for number in value.const.array().ravel().tolist() if math.isfinite(number)]
+
+
+def _size_setters(nodes: list[Node]) -> set[Value]:
+    """The values whose elements decide how large a tensor gets or how long a loop runs."""
+    pending = [node.optional_input(index) for node in nodes for index in _SIZE_OPERANDS.get(node.op, ())]
+    found = set()
+    while pending:
+        value = pending.pop()
+        if value is not None and value not in found:
+            found.add(value)
+            if value.producer is not None and value.producer.op not in ("Shape", "Size"):
+                pending += value.producer.inputs
+    return found
+
+
+def find_thresholds(nodes: list[Node]) -> list[float]:
+    """The numbers at which Clip and its kin change their behaviour, by increasing magnitude."""
+    found: list[float] = []
+    for node in nodes:
+        if node.op in _COMPARISONS or node.op in ("Clip", "Max", "Min"):
+            found += [n for value in node.inputs if value and is_float(value.dtype) for n in _numbers(value, 1)]
+        if node.op in ("Clip", "Shrink", "ThresholdedRelu"):
+            found += [node.attrs[name] for name in ("alpha", "lambd", "max", "min") if name in node.attrs]
+        if node.op in _BUILT_IN_THRESHOLDS:
+            found.append(_BUILT_IN_THRESHOLDS[node.op])
+    return sorted(dict.fromkeys(number for number in found if abs(number) <= _LARGEST_THRESHOLD), key=abs)

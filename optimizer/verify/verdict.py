@@ -1,0 +1,47 @@
+"""The outcome of a verification."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self, TypeAlias
+
+Verdict: TypeAlias = Literal["passed", "failed", "inconclusive"]
+
+
+@dataclass
+class Coverage:
+    """How many rewrites were checked in each way. Each counts once, under the first way that applies."""
+
+    proven: int = 0
+    local: int = 0
+    end_to_end: int = 0
+    uncovered: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Verification:
+    verdict: Verdict = "inconclusive"
+    message: str = ""
+    outputs: list[dict[str, Any]] = field(default_factory=list)
+    runs: int = 0
+    """On how many sets of inputs both models ran."""
+    input_shapes: list[dict[str, list[int]]] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+    interface: list[str] = field(default_factory=list)
+    """How the inputs and outputs differ."""
+    culprit: dict[str, Any] | None = None
+    failing_inputs: str | None = None
+
+    def conclude(self, verdict: Verdict, message: str) -> Self:
+        self.verdict, self.message = verdict, message
+        return self
+
+    def note_amplification(self) -> None:
+        for output in self.outputs:
+            if output["status"] == "differs":
+                output["status"] = "amplifies rounding"
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,73 @@
+"""Verifying a rewritten model against its original."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from onnx import ModelProto
+
+from optimizer.graph import Model
+from optimizer.graph.to_proto import Skeleton
+from optimizer.rewrite.driver import Rewrite
+from optimizer.runtime.child import HangError
+from optimizer.verify.baseline import Baseline, brief
+from optimizer.verify.datasets import Feeds
+from optimizer.verify.inquiry import Inquiry
+from optimizer.verify.interface import interface_changes, new_violation
+from optimizer.verify.settings import VerifySettings
+from optimizer.verify.structure import same_bytes
+from optimizer.verify.verdict import Verification
+
+
+class Verifier:
+    """Runs the original in the background from the moment it is made."""
+
+    def __init__(
+        self,
+        reference: Skeleton,
+        model: Model,
+        settings: VerifySettings,
+        progress: Callable[[str], None] | None = None,
+    ) -> None:
+        """`model` is the IR of `reference`, and may be rewritten once this returns."""
+        # The IR shares the reference's protobufs, so a faulty pass could change both.
+        self._serialized = reference.proto.SerializeToString()
+        self._reference = Skeleton(ModelProto.FromString(self._serialized), reference.blobs)
+        self._model = model
+        self._progress = progress or (lambda _: None)
+        self._baseline = Baseline(self._reference, model, settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._baseline.close()
+
+    def feeds(self) -> Feeds | None:
+        """Inputs on which the original ran."""
+        self._baseline.wait(one_is_enough=True)
+        return self._baseline.runs[0].probe.feeds if self._baseline.runs else None
+
+    def check(self, result: Skeleton, model: Model, log: Sequence[Rewrite]) -> Verification:
+        """`model` is the IR that `result` was written from, and `log` says how it got there."""
+        baseline, report = self._baseline, Verification()
+        is_converted = model is not self._model
+        changes = interface_changes(self._reference.proto, result.proto)
+        report.interface = [change.text for change in changes if change.breaks_callers or not is_converted]
+        if report.interface:
+            return report.conclude("failed", f"the result's interface is not the original's: {report.interface[0]}")
+        is_identical = not log and same_bytes(self._reference, result)
+        violation = None if is_identical else new_violation(self._serialized, result)
+        baseline.wait(one_is_enough=is_identical)
+        try:
+            if baseline.is_fatal:
+                cause = f"{baseline.error} on the original model; {baseline.remedy()}"
+            elif is_identical:
+                return report.conclude("passed", "the result is identical to the original")
+            else:
+                inquiry = Inquiry(baseline, self._reference, model, log, is_converted, report, self._progress)
+                return inquiry.decide(result, violation)
+        except HangError as error:
+            cause = f"{brief(error)} on the result; {baseline.remedy(error)}"
+        return report.conclude(
+            "inconclusive", f"the result could not be verified: {cause}. --no-verify skips the check"
+        )
