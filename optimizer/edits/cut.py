@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from onnx import GraphProto, ValueInfoProto, helper
 
+from optimizer.edits.interface import input_dimension_names
 from optimizer.errors import UsageError, unknown_name
 from optimizer.graph import Graph, Node, Value
 from optimizer.graph.from_proto import without
@@ -74,7 +75,7 @@ def _declare(value: Value, original: GraphProto) -> ValueInfoProto:
     if value.container is not None:
         return ValueInfoProto(name=value.name, type=value.container)
     if value.dtype and value.shape is not None:
-        names = {dim.dim_param for info in original.input for dim in info.type.tensor_type.shape.dim} - {"?"}
+        names = input_dimension_names(original) - {"?"}
         shape = [dim if isinstance(dim, int) else repr(dim) if repr(dim) in names else None for dim in value.shape]
         return helper.make_tensor_value_info(value.name, value.dtype, shape)
     if value.name in value.graph.value_infos:

@@ -18,6 +18,10 @@ def required_input_names(graph: GraphProto) -> list[str]:
     return [info.name for info in graph.input if info.name not in defaults]
 
 
+def input_dimension_names(graph: GraphProto) -> set[str]:
+    return {dim.dim_param for info in graph.input for dim in _dims(info)} - {""}
+
+
 def freeze_initializers(skeleton: Skeleton) -> Skeleton:
     """Take the inputs that have a default out of the interface, which makes them constants."""
     if skeleton.proto.ir_version < 4:  # they are constants already
@@ -94,7 +98,7 @@ def _set_shape(info: ValueInfoProto, shape: Sequence[int | str | None], implied:
 
 
 def _check_dimension_names(graph: GraphProto, dims: Mapping[str, int]) -> None:
-    known = {dim.dim_param for info in graph.input for dim in _dims(info)} - {""}
+    known = input_dimension_names(graph)
     for name in dims:
         if name not in known:
             raise UsageError(f"--dim: {unknown_name('input dimension', name, known)}")

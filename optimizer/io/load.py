@@ -11,7 +11,7 @@ from typing import TypeAlias
 from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, TensorProto
 
-from optimizer.errors import ModelError
+from optimizer.errors import ModelError, UsageError
 from optimizer.graph.blobs import LARGE, Blob, BlobTable, SourceFile
 from optimizer.graph.from_proto import model_from_proto
 from optimizer.graph.ir import Model
@@ -43,6 +43,15 @@ class Loaded:
     size: int
     """In bytes, with the data files."""
 
+    def is_stored_at(self, path: Path) -> bool:
+        return self.path is not None and os.path.realpath(path) == os.path.realpath(self.path)
+
+    def refuse_overwriting(self, path: Path, but_model: bool = False) -> None:
+        if Path(os.path.realpath(path)) in self.data_files:
+            raise UsageError(f"cannot write {path}: it holds the weights of {self.path}")
+        if self.is_stored_at(path) and not but_model:
+            raise UsageError(f"cannot write {path}: it is the model itself")
+
 
 def load(source: ModelSource) -> Loaded:
     if isinstance(source, ModelProto):
@@ -52,7 +61,7 @@ def load(source: ModelSource) -> Loaded:
             raise ModelError(
                 "a ModelProto past 2 GB cannot be read; save it with external data and pass the path"
             ) from None
-        return _scan(serialized, memoryview(serialized), None)
+        return scan_bytes(serialized)
     path = Path(source)
     try:
         mode = path.stat().st_mode
@@ -67,6 +76,10 @@ def load(source: ModelSource) -> Loaded:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from error
+
+
+def scan_bytes(serialized: bytes) -> Loaded:
+    return _scan(serialized, memoryview(serialized), None)
 
 
 def build_model(skeleton: Skeleton) -> Model:

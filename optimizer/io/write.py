@@ -1,6 +1,7 @@
 """Writing files so that, whenever the process stops, the path holds either the old content or the new."""
 
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -45,16 +46,20 @@ class Staging:
         with _uninterrupted():
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def write(self, content: bytes) -> None:
-        self._write(self.path, [content])
+    def write_text(self, text: str) -> None:
+        self._write(self.path, [text.encode(errors="backslashreplace")])
+
+    def write_json(self, content: object) -> None:
+        self.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n")
 
     def write_model(self, skeleton: Skeleton, source: Loaded) -> None:
         """Data is external if the source's was, or if it has to be."""
-        in_place = source.path is not None and self.destination.exists() and self.destination.samefile(source.path)
-        in_use = () if in_place else (*source.data_files, *([source.path.resolve()] if source.path else []))
+        source.refuse_overwriting(self.destination, but_model=True)
+        in_place = source.is_stored_at(self.destination)
+        in_use = () if in_place or source.path is None else (*source.data_files, source.path.resolve())
         self._data_name = _data_name(self.destination, in_use)
         self._skeleton = skeleton
-        model, data = model_files(skeleton, source, self._data_name)
+        model, data = _model_files(skeleton, source, self._data_name)
         self._write(self.path, model)
         if data:
             self._write(self._folder / self._data_name, data)
@@ -102,7 +107,7 @@ class Staging:
             raise UsageError(f"cannot write {self.destination}: {error.strerror}") from error
 
 
-def model_files(skeleton: Skeleton, source: Loaded, data_name: str) -> tuple[list[Piece], list[Piece]]:
+def _model_files(skeleton: Skeleton, source: Loaded, data_name: str) -> tuple[list[Piece], list[Piece]]:
     """The content of the model file and of its data file, which is empty if none is needed."""
     if not source.data_files:
         pieces = inline_pieces(skeleton)
@@ -111,10 +116,9 @@ def model_files(skeleton: Skeleton, source: Loaded, data_name: str) -> tuple[lis
     return external_pieces(skeleton, data_name)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    with Staging(path) as staging:
-        staging.write(text.encode(errors="backslashreplace"))
-        staging.commit()
+def stored_size(skeleton: Skeleton, source: Loaded, name: str) -> int:
+    """The bytes that the model takes when it is written under this name, with its data file."""
+    return sum(map(total_length, _model_files(skeleton, source, f"{name}.data")))
 
 
 def _data_name(model: Path, in_use: Collection[Path]) -> str:

@@ -1,0 +1,69 @@
+"""Measuring a command as a whole process, and printing tables."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+OPT = str(Path(sys.executable).with_name("opt"))
+MIB = 1 << 20
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    peak_mib: float
+    """The largest resident memory of the process tree."""
+    exit_code: int
+    error: str
+
+
+def measure(command: Sequence[str | Path], timeout: float = 600) -> Measurement:
+    environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
+    with tempfile.TemporaryFile() as errors:
+        start = time.perf_counter()
+        process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=errors, env=environment)
+        finished = threading.Event()
+        samples = [0]
+
+        def watch() -> None:
+            while not finished.wait(0.02):
+                with suppress(psutil.Error):
+                    samples.append(sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+                    if time.perf_counter() - start > timeout:
+                        process.kill()
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        finished.set()
+        watcher.join()
+        errors.seek(0)
+        message = errors.read().decode(errors="replace").strip()[-300:]
+    # Sampling can miss a spike; the system's own figure cannot, but covers one process only.
+    largest_process = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Measurement(seconds, max(*samples, largest_process) / MIB, os.waitstatus_to_exitcode(status), message)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """As Markdown, for the docs."""
+    print("\n| " + " | ".join(header) + " |\n|---|" + "--:|" * (len(header) - 1))
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def corpus_models(folder: Path, names: Sequence[str] = ()) -> list[Path]:
+    """The named models, or all but the `light_*` ones, which have no real weights."""
+    if names:
+        return [folder / f"{name}.onnx" for name in names]
+    return [
+        path for path in sorted(folder.glob("*.onnx")) if not path.name.startswith("light_") and "." not in path.stem
+    ]

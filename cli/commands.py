@@ -1,0 +1,119 @@
+"""The commands that write no model: compare, inspect, plan and passes."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cli import options
+from cli.terminal import progress, show, show_error
+from optimizer.errors import LimitError, OptError
+
+
+@click.command()
+@click.argument("first", metavar="A", type=options.PATH)
+@click.argument("second", metavar="B", type=options.PATH)
+@options.shape_options
+@options.verification_options
+@options.report_option
+@options.quiet_option
+@options.config_option
+@click.pass_context
+def compare(
+    context: click.Context, /, first: str, second: str, reports: tuple[str, ...], quiet: bool, **settings: Any
+) -> None:
+    """Check that two models have the same interface and compute the same.
+
+    Exits 0 if they do, 1 if they differ, and 3 if that could not be established.
+    """
+    from optimizer.runtime.launch import prestart
+
+    prestart()
+    from cli.reports import ReportFiles
+    from cli.summary import show_comparison
+    from optimizer import api
+
+    with ExitStack() as resources:
+        files = ReportFiles(reports, [first, second], resources)
+        try:
+            with progress("comparing", not quiet) as on_progress:
+                report = api.compare(first, second, progress=on_progress, **settings).report
+        except OptError as error:
+            assert error.report is not None
+            report = error.report
+        if not quiet:
+            show_comparison(report)
+        if report["error"]:
+            show_error(report["error"])
+        files.write_comparison(report)
+    context.exit(report["exit_code"])
+
+
+@click.command()
+@click.argument("model", type=options.PATH)
+@options.target_options
+@click.option("--strict", is_flag=True, help="Exit 4 if the model breaks a limit of the target.")
+@options.shape_options
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.config_option
+def inspect(model: str, strict: bool, as_json: bool, **settings: Any) -> None:
+    """Show a model's interface, ops, size, MACs, peak activation memory, and the target limits that it breaks."""
+    import json
+
+    from cli.summary import show_inspection
+    from optimizer import api
+
+    facts = api.inspect(model, **settings)
+    if as_json:
+        click.echo(json.dumps(facts, indent=1))
+    else:
+        show_inspection(facts)
+    if strict and facts["violations"]:
+        raise LimitError(
+            f"the model breaks the limits of target {facts['target']} at {len(facts['violations'])} places"
+        )
+
+
+@click.command()
+@click.argument("model", type=options.PATH)
+@click.option("-o", "--output", type=options.PATH, help="Where to write. Default: MODEL.plan.json.")
+@options.target_options
+@options.shape_options
+@click.option("--explain", is_flag=True, help="Print each copy that remains, with its reason.")
+@options.verify_option
+@options.verification_options
+@options.quiet_option
+@options.config_option
+def plan(model: str, output: str | None, explain: bool, quiet: bool, **settings: Any) -> None:
+    """Write the static memory plan of a model as it is, after executing it against onnxruntime."""
+    if settings["verify"]:
+        from optimizer.runtime.launch import prestart
+
+        prestart()
+    from cli.summary import memory_lines
+    from optimizer.api import plan_with_facts
+    from optimizer.settings import Settings
+
+    output = output or f"{model.removesuffix('.onnx')}.plan.json"
+    with progress(model, not quiet) as on_progress:
+        _, facts = plan_with_facts(
+            model, Settings.from_keywords({**settings, "output": Path(output), "progress": on_progress})
+        )
+    if not quiet:
+        show(f"{model} -> {output}", *memory_lines(facts, explain))
+
+
+@click.command()
+@click.argument("name", required=False, shell_complete=options.complete_passes)
+@click.option("--markdown", is_flag=True, help="Print the whole reference as Markdown.")
+def passes(name: str | None, markdown: bool) -> None:
+    """List the passes, or explain one: its origin, options, rules, and a before and after."""
+    from cli import reference
+
+    if markdown:
+        click.echo(reference.markdown_reference(), nl=False)
+    elif name:
+        reference.show_pass(name)
+    else:
+        reference.show_passes()

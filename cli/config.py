@@ -1,0 +1,92 @@
+"""Defaults for the options, from `[tool.opt]` in pyproject.toml or from `--config`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from optimizer.errors import UsageError, unknown_name
+
+_DEFAULT_COMMAND_ONLY = ("output", "reports")
+"""A setting of these would make one command overwrite the files of another."""
+
+
+def apply_config(context: click.Context, parameter: click.Parameter, given: str | None) -> None:
+    if context.resilient_parsing or given == "none":
+        return
+    path = Path(given) if given else _nearest_pyproject()
+    if path is None or not (table := _read_table(path, explicit=bool(given))):
+        return
+    from cli.optimize import optimize
+
+    options = {
+        _key(spelling): (option, spelling in option.secondary_opts)
+        for option in optimize.params
+        if isinstance(option, click.Option) and option.expose_value
+        for spelling in (*option.opts, *option.secondary_opts, option.name or "")
+    }
+    context.default_map = {}
+    for key, setting in table.items():
+        if _key(key) not in options:
+            raise UsageError(f"{path}: {unknown_name('key', key, options)}")
+        option, negated = options[_key(key)]
+        try:
+            converted = option.type_cast_value(context, _as_arguments(option, setting, path.parent))
+        except click.BadParameter as error:
+            raise UsageError(f"{path}: key '{key}': {error.message}") from None
+        if option.name and (context.command is optimize or option.name not in _DEFAULT_COMMAND_ONLY):
+            context.default_map[option.name] = not converted if negated else converted
+
+
+def _nearest_pyproject() -> Path | None:
+    here = Path.cwd()
+    return next((file for folder in (here, *here.parents) if (file := folder / "pyproject.toml").is_file()), None)
+
+
+def _read_table(path: Path, explicit: bool) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text, which TOML has to be; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    tools = document.get("tool")
+    table = tools.get("opt") if isinstance(tools, dict) else None
+    if table is None:
+        return document if explicit and path.name != "pyproject.toml" else {}
+    if not isinstance(table, dict):
+        raise UsageError(f"{path}: tool.opt must be a table, written [tool.opt]")
+    return table
+
+
+def _key(spelling: str) -> str:
+    return spelling.strip().lstrip("-").lower().replace("_", "-")
+
+
+def _as_arguments(option: click.Option, setting: object, folder: Path) -> list[str] | str:
+    """The setting as it would be typed. A table stands for NAME=VALUE pairs."""
+    if isinstance(setting, dict) and option.multiple:
+        setting = [f"{name}={item}" for name, item in setting.items()]
+    elif option.name in ("input_shapes", "test_shapes") and isinstance(setting, list) and int in map(type, setting):
+        setting = str(setting)
+    items = setting if option.multiple and isinstance(setting, list) else [setting]
+    if any(isinstance(item, list | dict) or (isinstance(item, bool) and not option.is_flag) for item in items):
+        raise click.BadParameter(
+            f"{setting!r} is not {'a list of values' if option.multiple else 'a single value'} for it"
+        )
+    texts = [_relative_to(folder, option, str(item)) for item in items]
+    return texts if option.multiple else texts[0]
+
+
+def _relative_to(folder: Path, option: click.Option, text: str) -> str:
+    """Paths in a file of settings start at that file's folder."""
+    if not (isinstance(option.type, click.Path) or (option.name == "target" and (folder / text).is_file())):
+        return text
+    name, equals, path = (
+        text.rpartition("=") if option.name == "input_data" and text.endswith(".npy") else ("", "", text)
+    )
+    return f"{name}{equals}{folder / Path(path).expanduser()}{'/' * path.endswith('/')}"

@@ -1,0 +1,72 @@
+"""The entry point. Nothing heavy is imported until a command runs, so that `--help` is instant."""
+
+import gc
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+from click.shell_completion import CompletionItem
+
+from cli.commands import compare, inspect, passes, plan
+from cli.optimize import optimize
+from cli.terminal import show_error
+from optimizer.errors import OptError
+
+
+class _Context(click.Context):
+    @property
+    def command_path(self) -> str:
+        return super().command_path.rstrip()  # the default command has no name
+
+
+class _Commands(click.Group):
+    """Whatever does not start with the name of a command is a call of the default one."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not (args[0] in self.commands if args else ctx.resilient_parsing):
+            args = ["", *args]
+        return super().parse_args(ctx, args)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        return ("", optimize, args[1:]) if args[0] == "" else super().resolve_command(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        if incomplete.startswith("-"):
+            return optimize.shell_complete(click.Context(optimize), incomplete)
+        return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except OptError as error:
+            show_error(str(error))
+            ctx.exit(error.exit_code)
+        except MemoryError:
+            show_error("out of memory")
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            show_error("interrupted")
+            ctx.exit(128 + signal.SIGINT)
+
+
+optimize.context_class = _Context
+opt = _Commands("opt", [compare, inspect, passes, plan], context_settings={"help_option_names": ["-h", "--help"]})
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    sys.exit(128 + number)  # unwinds, which removes staged files and stops the child
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _terminate)
+    # A graph is one large web of long-lived objects, which the collector would scan over and over for nothing.
+    gc.disable()
+    try:
+        opt()
+    finally:
+        gc.freeze()

@@ -1,0 +1,156 @@
+"""The default command: `opt MODEL`."""
+
+import gc
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cli import options
+from cli.terminal import progress, show, show_error
+from optimizer.errors import OptError, UsageError, unknown_name
+
+WOULD_CHANGE = 5
+_BY_SEVERITY = (0, WOULD_CHANGE, 4, 3, 2, 1)
+
+_EPILOG = """\b
+Other commands:
+  opt compare A B     Are two models equivalent?
+  opt inspect MODEL   Interface, ops, size, MACs, peak memory, target limits
+  opt plan MODEL      Static memory plan of a model as it is
+  opt passes [NAME]   List the passes, or explain one
+
+\b
+Exit codes:
+  0 written and verified   2 bad usage or model     4 budget or limit not met
+  1 outputs differ         3 could not be verified  5 --check: would change
+"""
+
+
+@click.command(epilog=_EPILOG, no_args_is_help=True)
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=options.PATH)
+@click.option(
+    "-o", "--output", type=options.PATH, help="Where to write; a folder for several models. Default: MODEL.opt.onnx."
+)
+@click.option(
+    "-p",
+    "--pass",
+    "passes",
+    multiple=True,
+    metavar="NAME[:KEY=VALUE...]",
+    shell_complete=options.complete_passes,
+    help="Run these passes and no others, in order. Repeat it or use commas.",
+)
+@click.option(
+    "--skip", multiple=True, metavar="NAME", shell_complete=options.complete_passes, help="Leave out a pass or a rule."
+)
+@options.target_options
+@click.option("--strict", is_flag=True, help="Exit 4 if the result breaks a limit of the target.")
+@options.shape_options
+@click.option("--inputs", multiple=True, metavar="NAME,...", help="Cut the model so that it starts at these tensors.")
+@click.option("--outputs", multiple=True, metavar="NAME,...", help="Cut the model so that it ends at these tensors.")
+@click.option("--freeze-initializers", is_flag=True, help="Make weights that are also graph inputs constant.")
+@click.option("--opset", type=int, metavar="N", help="Convert to this opset first.")
+@click.option("--memory-budget", metavar="SIZE|min", help="Reorder and tile until activation memory fits, e.g. 32MB.")
+@click.option("--plan", type=options.PATH, metavar="FILE.json", help="Also write the result's memory plan.")
+@options.report_option
+@click.option("--explain", is_flag=True, help="Print each rewrite, and each near miss with its reason.")
+@click.option("--check", is_flag=True, help="Write no model; exit 5 if it would change.")
+@options.verify_option
+@options.verification_options
+@options.quiet_option
+@options.config_option
+@click.version_option(package_name="onnx-opt", message="opt %(version)s")
+@click.pass_context
+def optimize(
+    context: click.Context,
+    /,
+    models: tuple[str, ...],
+    output: str | None,
+    reports: tuple[str, ...],
+    explain: bool,
+    check: bool,
+    quiet: bool,
+    **settings: Any,
+) -> None:
+    """Optimize ONNX models, check with onnxruntime that each computes the same, and only then write it."""
+    settings["passes"] = settings["passes"] or None
+    if check:
+        settings |= {"verify": False, "plan": None}
+    if settings["verify"]:
+        from optimizer.runtime.launch import prestart
+
+        prestart()
+    from cli.reports import ReportFiles
+    from cli.summary import show_batch, show_outcome
+
+    with ExitStack() as resources:
+        files = ReportFiles(reports, [*models, output, settings["plan"]], resources)
+        outputs = [None] * len(models) if check else _output_paths(context, models, output, settings["plan"])
+        outcomes = []
+        for model, destination in zip(models, outputs, strict=True):
+            with progress(model, not quiet) as on_progress:
+                report = _run(model, {**settings, "output": destination, "progress": on_progress}, files.wants_timeline)
+            if check and report["changed"] and not report["error"]:
+                report["exit_code"] = WOULD_CHANGE
+            if not quiet:
+                show_outcome(report, explain, named_passes=bool(settings["passes"]), check=check)
+            elif report["exit_code"] == WOULD_CHANGE:
+                show(f"{model} would change", err=True)
+            if report["error"]:
+                show_error(
+                    report["error"] if len(models) == 1 or model in report["error"] else f"{model}: {report['error']}"
+                )
+            outcomes.append(report)
+            if len(outcomes) < len(models):
+                gc.collect()
+        exit_code = max((report["exit_code"] for report in outcomes), key=_BY_SEVERITY.index)
+        if len(models) > 1 and not quiet:
+            show_batch(outcomes)
+        files.write_optimization(outcomes, exit_code)
+    context.exit(exit_code)
+
+
+def _run(model: str, settings: dict[str, Any], timeline: bool) -> dict[str, Any]:
+    from optimizer import api
+
+    try:
+        return api.optimize(model, **settings, timeline=timeline).report
+    except OptError as error:
+        assert error.report is not None
+        return error.report
+
+
+def _output_paths(context: click.Context, models: tuple[str, ...], output: str | None, plan: str | None) -> list[Any]:
+    _refuse_mistyped_command(context, models[0])
+    if plan and len(models) > 1:
+        raise UsageError("--plan names one file, so it takes one model")
+    paths = [
+        Path(os.path.splitext(model)[0] + ".opt.onnx" if model.lower().endswith(".onnx") else f"{model}.opt.onnx")
+        for model in models
+    ]
+    if output is not None and len(models) == 1 and not (output.endswith(("/", os.sep)) or Path(output).is_dir()):
+        return [Path(output)]
+    if output is not None:
+        if len(models) > 1 and output.lower().endswith(".onnx") and not Path(output).is_dir():
+            raise UsageError(f"with several models, --output must be a folder, not {output}")
+        paths = [Path(output, path.name) for path in paths]
+    sources: dict[str, str] = {}
+    for model, path in zip(models, paths, strict=True):
+        other = sources.setdefault(os.path.realpath(path), model)
+        if os.path.realpath(other) != os.path.realpath(model):
+            raise UsageError(f"{other} and {model} would both be written to {path}")
+    try:
+        if output is not None:
+            Path(output).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {output}: {error.strerror}") from None
+    return paths
+
+
+def _refuse_mistyped_command(context: click.Context, word: str) -> None:
+    root = context.find_root().command
+    if word.isalpha() and not os.path.lexists(word) and isinstance(root, click.Group):
+        raise UsageError(f"there is no file '{word}', and it is an {unknown_name('command', word, root.commands)}")

@@ -1,0 +1,109 @@
+"""Options that several commands share. Each is named after the API keyword that it sets."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from cli.config import apply_config
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The API checks paths itself, and explains better; this type is here for shell completion.
+PATH = click.Path(readable=False)
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def complete_passes(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[str]:
+    from optimizer.rewrite.registry import all_passes
+
+    done, comma, last = incomplete.rpartition(",")
+    names = [each.name for each in all_passes()]
+    if parameter.name == "skip":
+        names += [rule.name for each in all_passes() for rule in each.rules]
+    return [done + comma + name for name in dict.fromkeys(names) if name.startswith(last)]
+
+
+def _complete_targets(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[Any]:
+    from importlib.resources import files
+
+    from click.shell_completion import CompletionItem
+
+    profiles = sorted(file.name for file in (files("optimizer") / "targets").iterdir() if file.name.endswith(".toml"))
+    names = [name.removesuffix(".toml") for name in profiles if name.startswith(incomplete)]
+    return [*map(CompletionItem, names)] or [CompletionItem(incomplete, type="file")]
+
+
+target_options = _together(
+    click.option(
+        "--target",
+        default="cpu",
+        metavar="NAME|FILE.toml",
+        shell_complete=_complete_targets,
+        help="cpu (default), vpu, cldnn, gna, or your own profile.",
+    ),
+    click.option(
+        "--state", multiple=True, metavar="OUT=IN", help="An output and an input that are one persistent buffer."
+    ),
+)
+
+shape_options = _together(
+    click.option(
+        "--input-shape",
+        "input_shapes",
+        multiple=True,
+        metavar="NAME:1,3,224,224",
+        help="Set an input's shape. Also takes 1x3x224x224, and no name if there is one input.",
+    ),
+    click.option("--dim", "dims", multiple=True, metavar="NAME=8", help="Fix a named dimension wherever it occurs."),
+)
+
+verification_options = _together(
+    click.option(
+        "--input-data",
+        multiple=True,
+        type=PATH,
+        help="Real inputs to verify on: .npz, NAME=file.npy, or a test_data_set_N folder.",
+    ),
+    click.option(
+        "--test-shape", "test_shapes", multiple=True, metavar="NAME:...", help="A shape for verification only."
+    ),
+    click.option("--rtol", type=float, help="Relative tolerance. By default it suits each output."),
+    click.option("--atol", type=float, help="Absolute tolerance. By default it scales with each output."),
+    click.option("--seed", type=int, default=0, help="Seed of the generated inputs."),
+    click.option(
+        "--timeout", type=float, metavar="SECONDS", help="How long onnxruntime may take before it counts as hung."
+    ),
+    click.option(
+        "--custom-op-library",
+        "custom_op_libraries",
+        multiple=True,
+        type=PATH,
+        help="A shared library with onnxruntime kernels for custom ops.",
+    ),
+    click.option(
+        "--failing-inputs", type=PATH, help="Where to save the inputs of a mismatch (.npz). Default: a temporary file."
+    ),
+)
+
+verify_option = click.option("--verify/--no-verify", default=True, help="Check the result with onnxruntime (default).")
+quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print errors only.")
+report_option = click.option(
+    "--report", "reports", multiple=True, type=PATH, help="Write a .json, .md or .html report, on failure too."
+)
+config_option = click.option(
+    "--config",
+    type=PATH,
+    is_eager=True,
+    expose_value=False,
+    callback=apply_config,
+    help="Read settings from this TOML file, or from none, instead of [tool.opt] in the nearest pyproject.toml.",
+)

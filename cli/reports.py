@@ -1,0 +1,49 @@
+"""Report files: JSON, Markdown and HTML."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from optimizer.errors import UsageError
+from optimizer.io.write import Staging
+from optimizer.report import FORMAT, Report
+
+_KINDS = {".json": "json", ".md": "md", ".markdown": "md", ".html": "html", ".htm": "html"}
+
+
+class ReportFiles:
+    """Reserves the files before the work starts, so that a bad path costs no time."""
+
+    def __init__(self, paths: Sequence[str], other_files: Iterable[str | None], resources: ExitStack) -> None:
+        taken = {os.path.realpath(path) for path in other_files if path}
+        self._files: list[tuple[str, Staging]] = []
+        for path in map(Path, dict.fromkeys(paths)):
+            if path.suffix.lower() not in _KINDS:
+                raise UsageError(f"--report: cannot tell the format of {path}; end its name in .json, .md or .html")
+            if os.path.realpath(path) in taken:
+                raise UsageError(f"--report: {path} is already used for a model or a plan")
+            self._files.append((_KINDS[path.suffix.lower()], resources.enter_context(Staging(path))))
+
+    @property
+    def wants_timeline(self) -> bool:
+        return any(kind == "html" for kind, _ in self._files)
+
+    def write_optimization(self, reports: list[Report], exit_code: int) -> None:
+        plain = [{key: entry for key, entry in report.items() if key != "timeline"} for report in reports]
+        document = plain[0] if len(plain) == 1 else {"format": FORMAT, "exit_code": exit_code, "models": plain}
+        self._write(document, reports=reports, comparison=None)
+
+    def write_comparison(self, report: Report) -> None:
+        self._write(report, reports=[], comparison=report)
+
+    def _write(self, document: Report, **variables: Any) -> None:
+        for kind, file in self._files:
+            if kind == "json":
+                file.write_json(document)
+            else:
+                from cli.render import render
+
+                file.write_text(render(f"report.{kind}", **variables))
+            file.commit()

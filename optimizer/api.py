@@ -1,0 +1,128 @@
+"""The public functions. Each takes a path or a ModelProto, and keywords that mirror the command's options."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnx import ModelProto
+
+from optimizer import report as facts
+from optimizer.errors import OptError
+from optimizer.io.load import ModelSource, load
+from optimizer.io.write import Staging
+from optimizer.job import Job, execute_plan
+from optimizer.memory.plan import plan_memory
+from optimizer.prepare import build_checked, edit_both, edit_interface, with_declared_state
+from optimizer.result import Result
+from optimizer.rewrite import Pass
+from optimizer.runtime.child import Runtime
+from optimizer.settings import Settings
+from optimizer.targets import load_target
+
+_EXIT_CODES = {"failed": 1, "inconclusive": 3}
+
+
+class Comparison(NamedTuple):
+    """True if the models were found equivalent."""
+
+    verdict: str
+    message: str
+    report: facts.Report
+
+    @property
+    def equivalent(self) -> bool:
+        return self.verdict == "passed"
+
+    def __bool__(self) -> bool:
+        return self.equivalent
+
+
+def optimize(model: ModelSource, passes: Sequence[str | Pass] | str | None = None, **settings: Any) -> Result:
+    """Run `passes`, or the target's pipeline, and verify the result. See `Settings` for the keywords.
+
+    Raises an `OptError` whose `exit_code` is the command's and whose `report` says how far the job got.
+    """
+    report = facts.blank_report(_name(model))
+    with _attaching(report), ExitStack() as resources:
+        return Job(Settings.from_keywords({"passes": passes, **settings}), report, resources).run(model)
+
+
+def compare(first: ModelSource, second: ModelSource, **settings: Any) -> Comparison:
+    """Whether two models have the same interface and compute the same. Raises only if it cannot start."""
+    from optimizer.verify import compare_models
+
+    report = facts.blank_comparison([_name(first), _name(second)])
+    with _attaching(report):
+        parsed = Settings.from_keywords(settings)
+        a, b = edit_both(load(first).skeleton, load(second).skeleton, parsed)
+        verification = compare_models(a, b, parsed.for_verification(a.proto.graph), parsed.progress)
+    report["verification"] = verification.to_json()
+    if verification.verdict != "passed":
+        report |= {"exit_code": _EXIT_CODES[verification.verdict], "error": verification.message}
+    return Comparison(verification.verdict, verification.message, report)
+
+
+def inspect(model: ModelSource, **settings: Any) -> facts.Report:
+    """A model's interface, ops, size, MACs, peak activation memory, and the limits of the target that it breaks."""
+    parsed = Settings.from_keywords(settings)
+    target, loaded = load_target(parsed.target), load(model)
+    ir = build_checked(edit_interface(loaded.skeleton, parsed), parsed)
+    target, graph = with_declared_state(target, ir, parsed), ir.graph
+    return {
+        "format": facts.FORMAT,
+        "model": _name(model),
+        "target": target.name,
+        "producer": f"{ir.header.producer_name} {ir.header.producer_version}".strip(),
+        "ir_version": ir.ir_version,
+        "opsets": ir.opsets,
+        "inputs": [facts.describe_port(graph.inputs[value]) for value in graph.required_inputs],
+        "outputs": [facts.describe_port(info) for info in graph.output_infos],
+        "overridable_initializers": sum(value.const is None for value in graph.inputs) - len(graph.required_inputs),
+        **facts.figures(ir, loaded.size, target),
+        "violations": facts.describe_violations(ir, target),
+    }
+
+
+def plan(model: ModelSource, **settings: Any) -> dict[str, Any]:
+    """The memory plan of a model as it is, executed against onnxruntime unless `verify` is False."""
+    return plan_with_facts(model, Settings.from_keywords(settings))[0]
+
+
+def plan_with_facts(model: ModelSource, settings: Settings) -> tuple[dict[str, Any], facts.Report]:
+    target, loaded = load_target(settings.target), load(model)
+    with ExitStack() as resources:
+        staging = None
+        if settings.output is not None:
+            loaded.refuse_overwriting(Path(settings.output))
+            staging = resources.enter_context(Staging(Path(settings.output)))
+        skeleton = edit_interface(loaded.skeleton, settings)
+        ir = build_checked(skeleton, settings)
+        planned = plan_memory(ir, with_declared_state(target, ir, settings))
+        if settings.verify:
+            from optimizer.verify import Verifier
+
+            verification = settings.for_verification(skeleton.proto.graph)
+            verifier = resources.enter_context(Verifier(skeleton, ir, verification, settings.progress))
+            execute_plan(planned, ir, verifier, resources.enter_context(Runtime()))
+        content = planned.to_json()
+        if staging:
+            staging.write_json(content)
+            staging.commit()
+    return content, facts.describe_plan(planned) | {"executed": settings.verify}
+
+
+def _name(model: ModelSource) -> str | None:
+    return None if isinstance(model, ModelProto) else os.fspath(model)
+
+
+@contextmanager
+def _attaching(report: facts.Report) -> Iterator[None]:
+    try:
+        yield
+    except OptError as error:
+        error.report = report | {"exit_code": error.exit_code, "error": str(error)}
+        raise

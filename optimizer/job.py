@@ -1,0 +1,168 @@
+"""One model's way through the tool: load, edit, rewrite, plan, write aside, verify, rename."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from optimizer import report as facts
+from optimizer.errors import InconclusiveError, LimitError, MismatchError, UsageError
+from optimizer.graph import Model
+from optimizer.graph.to_proto import Skeleton, model_to_skeleton
+from optimizer.io.load import Loaded, ModelSource, build_model, load
+from optimizer.io.write import Staging, stored_size
+from optimizer.memory.plan import Plan, plan_memory
+from optimizer.pipeline import build_pipeline, make_step
+from optimizer.prepare import build_checked, edit_interface, with_declared_state
+from optimizer.result import Result
+from optimizer.rewrite import Pass
+from optimizer.rewrite.driver import Rewriter, Step
+from optimizer.rewrite.registry import check_skipped, find_pass
+from optimizer.runtime.child import Runtime
+from optimizer.settings import PathLike, Settings
+from optimizer.sizes import format_size, parse_size
+from optimizer.targets import load_target
+
+if TYPE_CHECKING:
+    from optimizer.verify import Verification, Verifier
+
+
+class Job:
+    """Fills in `report` as it goes, so that a failure leaves what was known by then."""
+
+    def __init__(self, settings: Settings, report: facts.Report, resources: ExitStack) -> None:
+        self._settings = settings
+        self._report = report
+        self._resources = resources
+        self._progress = settings.progress or (lambda _: None)
+        self._target = load_target(settings.target)
+        self._pipeline = build_pipeline(self._target, settings.passes)
+        self._skip = check_skipped(settings.skip, [each for each in settings.passes or () if isinstance(each, Pass)])
+        self._budget = None if settings.memory_budget is None else str(settings.memory_budget).strip().lower()
+        self._budget_bytes = parse_size(str(settings.memory_budget)) if self._budget not in (None, "min") else None
+        self._runtime = resources.enter_context(Runtime())
+        report["target"] = self._target.name
+
+    def run(self, source: ModelSource) -> Result:
+        settings, report = self._settings, self._report
+        self._progress("loading")
+        loaded = load(source)
+        model_file = self._stage(settings.output, loaded, may_replace_source=True)
+        plan_file = self._stage(None if isinstance(settings.plan, bool) else settings.plan, loaded)
+        reference = edit_interface(loaded.skeleton, settings)
+        model = build_checked(reference, settings)
+        self._target = with_declared_state(self._target, model, settings)
+        verifier = self._start_verifier(reference, model)
+        report["before"] = facts.figures(model, loaded.size, self._target)
+        edited = reference is not loaded.skeleton and reference.proto != loaded.skeleton.proto
+        if settings.opset is not None and settings.opset != model.opset:
+            from optimizer.edits.opset import convert_opset
+
+            model, edited = build_model(convert_opset(reference, settings.opset)), True
+
+        rewriter, fitting = self._rewrite(model)
+        skeleton = model_to_skeleton(model)
+        plan = self._plan(model)
+        report["changed"] = edited or model.changed
+        size = stored_size(skeleton, loaded, model_file.destination.name if model_file else "model.onnx")
+        report["after"] = facts.figures(model, size, self._target, plan.peak_bytes if plan else None)
+        report["violations"] = facts.describe_violations(model, self._target)
+        if settings.timeline and report["after"]["peak_activation_bytes"] is not None:
+            report["timeline"] = (plan or plan_memory(model, self._target, steps=0)).timeline()
+        self._enforce_limits(plan, fitting)
+
+        if model_file:
+            self._progress("writing")
+            model_file.write_model(skeleton, loaded)
+        if verifier:
+            self._progress("verifying")
+            written = load(model_file.path).skeleton if model_file else skeleton
+            self._accept(verifier.check(written, model, rewriter.log))
+            if plan and settings.plan:
+                self._execute(plan, model, verifier)
+        if plan and plan_file:
+            plan_file.write_json(plan.to_json())
+        for staged in filter(None, (model_file, plan_file)):
+            staged.commit()
+        report["output"] = str(model_file.destination) if model_file else None
+        return Result(report, plan, model_file.destination.absolute() if model_file else (skeleton, loaded))
+
+    def _stage(self, path: PathLike | None, loaded: Loaded, may_replace_source: bool = False) -> Staging | None:
+        if path is None:
+            return None
+        destination = Path(path)
+        loaded.refuse_overwriting(destination, but_model=may_replace_source)
+        output = self._settings.output
+        if not may_replace_source and output is not None and destination.resolve() == Path(output).resolve():
+            raise UsageError(f"the model and its plan cannot both be written to {destination}")
+        return self._resources.enter_context(Staging(destination))
+
+    def _start_verifier(self, reference: Skeleton, model: Model) -> Verifier | None:
+        if not self._settings.verify:
+            return None
+        from optimizer.verify import Verifier
+
+        settings = self._settings.for_verification(reference.proto.graph)
+        return self._resources.enter_context(Verifier(reference, model, settings, self._settings.progress))
+
+    def _rewrite(self, model: Model) -> tuple[Rewriter, Step | None]:
+        rewriter = Rewriter(model, self._target, self._runtime, self._skip, self._settings.progress)
+        steps, fitting = self._pipeline.steps, None
+        try:
+            self._pipeline.run(rewriter)
+            if self._budget is not None:
+                fitting = make_step(find_pass("fit-memory"), self._target, {"budget": self._budget})
+                steps.append(fitting)
+                rewriter.settle([fitting])
+                rewriter.refresh_shapes()
+        finally:
+            self._report["passes"] = facts.describe_passes(steps)
+            self._report["rewrites"] = facts.describe_rewrites(rewriter.log)
+            self._report["hints"] = facts.hints(steps)
+            self._report["warnings"] = rewriter.faults
+        return rewriter, fitting
+
+    def _plan(self, model: Model) -> Plan | None:
+        if not self._settings.plan and self._budget is None:
+            return None
+        self._progress("planning memory")
+        plan = plan_memory(model, self._target)
+        self._report["memory"] = {"budget": self._budget_bytes, **facts.describe_plan(plan)}
+        return plan
+
+    def _enforce_limits(self, plan: Plan | None, fitting: Step | None) -> None:
+        if plan and fitting and self._budget_bytes is not None and plan.peak_bytes > self._budget_bytes:
+            blocker = fitting.figures.get("blocker")
+            raise LimitError(
+                f"the memory budget of {format_size(self._budget_bytes)} cannot be met: the best reached is "
+                f"{format_size(plan.peak_bytes)} ({plan.peak_bytes} bytes)" + (f"; {blocker}" if blocker else "")
+            )
+        if self._settings.strict and (violations := self._report["violations"]):
+            first, others = violations[0], len(violations) - 1
+            raise LimitError(
+                f"the result breaks a limit of target {self._target.name} at node '{first['node']}': {first['reason']}"
+                + (f" (and {others} more)" if others else "")
+            )
+
+    def _accept(self, verification: Verification) -> None:
+        self._report["verification"] = verification.to_json()
+        if verification.verdict != "passed":
+            raise (MismatchError if verification.verdict == "failed" else InconclusiveError)(verification.message)
+
+    def _execute(self, plan: Plan, model: Model, verifier: Verifier) -> None:
+        self._progress("executing the memory plan")
+        execute_plan(plan, model, verifier, self._runtime)
+        self._report["memory"]["executed"] = True
+
+
+def execute_plan(plan: Plan, model: Model, verifier: Verifier, runtime: Runtime) -> None:
+    from optimizer.memory.execute import verify_plan
+
+    feeds = verifier.feeds()
+    if feeds is None:
+        raise InconclusiveError(
+            "the memory plan cannot be executed, since onnxruntime did not run the model; "
+            "pass --input-data, or --no-verify to accept the static check alone"
+        )
+    verify_plan(model, plan, feeds, runtime)

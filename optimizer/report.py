@@ -1,0 +1,142 @@
+"""The facts that go into a report, as plain data."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from onnx import TypeProto, ValueInfoProto
+
+from optimizer.graph import Model
+from optimizer.graph.macs import graph_macs
+from optimizer.graph.tensor import dtype_name
+from optimizer.memory.plan import Plan, peak_activation_bytes
+from optimizer.rewrite.driver import Rewrite, Step
+from optimizer.targets import Target
+
+Report: TypeAlias = dict[str, Any]
+
+FORMAT = 1
+_UNKNOWN_FIGURES = dict.fromkeys(("nodes", "bytes", "peak_activation_bytes", "macs", "opset", "ops"))
+
+
+def blank_report(model: str | None) -> Report:
+    """Every key is there from the start, so that a report of a failure reads like any other."""
+    return {
+        "format": FORMAT,
+        "model": model,
+        "output": None,
+        "target": None,
+        "exit_code": 0,
+        "error": None,
+        "changed": None,
+        "before": dict(_UNKNOWN_FIGURES),
+        "after": dict(_UNKNOWN_FIGURES),
+        "passes": [],
+        "rewrites": [],
+        "violations": [],
+        "memory": None,
+        "hints": [],
+        "warnings": [],
+        "verification": _not_verified(),
+    }
+
+
+def blank_comparison(models: Sequence[str | None]) -> Report:
+    return {"format": FORMAT, "models": list(models), "exit_code": 0, "error": None, "verification": _not_verified()}
+
+
+def _not_verified() -> Report:
+    return {"verdict": "skipped", "message": "", "outputs": []}
+
+
+def figures(model: Model, size: int, target: Target, peak: int | None = None) -> Report:
+    ops = Counter(node.op for node in model.graph.walk() if node.op != "Constant")
+    return {
+        "nodes": ops.total(),
+        "bytes": size,
+        "peak_activation_bytes": peak_activation_bytes(model, target) if peak is None else peak,
+        "macs": graph_macs(model.graph),
+        "opset": model.opset,
+        "ops": dict(sorted(ops.items(), key=lambda entry: (-entry[1], entry[0]))),
+    }
+
+
+def describe_passes(steps: Sequence[Step]) -> list[Report]:
+    return [
+        {
+            "name": step.definition.name,
+            "applied": step.applied,
+            "missed": [miss._asdict() for miss in step.missed],
+            "figures": step.figures,
+        }
+        for step in steps
+    ]
+
+
+def describe_rewrites(log: Sequence[Rewrite]) -> list[Report]:
+    return [
+        {
+            "pass": rewrite.pass_name,
+            "rule": rewrite.rule,
+            "node": rewrite.node,
+            "note": rewrite.note,
+            "removed": len(rewrite.removed),
+            "added": len(rewrite.added),
+        }
+        for rewrite in log
+    ]
+
+
+def describe_violations(model: Model, target: Target) -> list[Report]:
+    from optimizer.targets.limits import find_violations
+
+    return [violation._asdict() for violation in find_violations(model, target)]
+
+
+def describe_plan(plan: Plan) -> Report:
+    return {
+        "peak_bytes": plan.peak_bytes,
+        "lower_bound": plan.lower_bound,
+        "regions": {name: region.size for name, region in plan.regions.items()},
+        "copied_bytes": plan.bytes_copied,
+        "saved_bytes": plan.bytes_saved,
+        "copies": [copy._asdict() for copy in plan.copies],
+        "unplanned": [name for name, _ in plan.unplanned],
+        "executed": False,
+    }
+
+
+def hints(steps: Sequence[Step]) -> list[str]:
+    """The flags that would unlock near misses, which say so at the end of their reasons."""
+    misses = [miss for step in steps for miss in step.missed]
+    found = []
+    opsets = [int(match[1]) for miss in misses if (match := re.search(r"pass --opset (\d+)$", miss.reason))]
+    if opsets:
+        found.append(f"--opset {max(opsets)} would allow {_rewrites(len(opsets))}")
+    if blocked := sum(miss.reason.endswith("--freeze-initializers") for miss in misses):
+        found.append(f"some weights are also graph inputs; --freeze-initializers would allow {_rewrites(blocked)}")
+    return found
+
+
+def _rewrites(count: int) -> str:
+    return f"{count} more rewrite{'s' * (count != 1)}"
+
+
+def describe_port(info: ValueInfoProto) -> Report:
+    """A graph input or output as it is declared. A dimension is a size, a name or None."""
+    tensor = info.type.tensor_type
+    shape = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    ]
+    return {"name": info.name, "type": _type_name(info.type), "shape": shape if tensor.HasField("shape") else None}
+
+
+def _type_name(proto: TypeProto) -> str:
+    kind = proto.WhichOneof("value") or "unknown"
+    if kind == "tensor_type":
+        return dtype_name(proto.tensor_type.elem_type)
+    if kind in ("sequence_type", "optional_type"):
+        return f"{kind.removesuffix('_type')} of {_type_name(getattr(proto, kind).elem_type)}"
+    return kind.removesuffix("_type").replace("_", " ")

@@ -1,0 +1,120 @@
+"""Everything that a job can be told. Each field is a keyword of the API and an option of the command."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from onnx import GraphProto
+
+from optimizer.edits.shape_syntax import DimSettings, ShapeSettings, parse_shapes
+from optimizer.errors import UsageError, unknown_name
+
+if TYPE_CHECKING:
+    from optimizer.graph import Array
+    from optimizer.rewrite import Pass
+    from optimizer.verify import VerifySettings
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_LISTS = ("passes", "skip", "inputs", "outputs", "input_data", "custom_op_libraries")
+
+
+class Settings(NamedTuple):
+    output: PathLike | None = None
+    passes: Sequence[str | Pass] | None = None
+    skip: Sequence[str] = ()
+    target: PathLike = "cpu"
+    strict: bool = False
+    state: Mapping[str, str] | Sequence[str] | str = ()
+    memory_budget: int | str | None = None
+    plan: PathLike | bool | None = None
+
+    input_shapes: ShapeSettings = ()
+    dims: DimSettings = ()
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    freeze_initializers: bool = False
+    opset: int | None = None
+
+    verify: bool = True
+    input_data: Sequence[PathLike | Mapping[str, Array]] = ()
+    test_shapes: ShapeSettings = ()
+    rtol: float | None = None
+    atol: float | None = None
+    seed: int = 0
+    timeout: float | None = None
+    custom_op_libraries: Sequence[PathLike] = ()
+    failing_inputs: PathLike | None = None
+
+    timeline: bool = False
+    """Whether the report gets the live bytes and the buffers at each step, which the HTML report plots."""
+    progress: Callable[[str], None] | None = None
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Settings:
+        """Checks what can be checked without a model. One item may stand for a list of one."""
+        for key in keywords:
+            if key not in cls._fields:
+                raise unknown_name("keyword", key, cls._fields)
+        listed = {
+            key: [item] if isinstance(item, str) or not isinstance(item, Sequence) else item
+            for key in _LISTS
+            if (item := keywords.get(key)) is not None
+        }
+        settings = cls(**{**keywords, **listed})
+        for name in ("rtol", "atol", "seed", "timeout"):
+            number = getattr(settings, name)
+            if number is not None and not (0 <= number < math.inf and (number or name != "timeout")):
+                raise UsageError(f"--{name} must be finite and {'positive' if name == 'timeout' else 'not negative'}")
+        return settings
+
+    def state_pairs(self) -> list[tuple[str, str]]:
+        if isinstance(self.state, Mapping):
+            return list(self.state.items())
+        pairs = []
+        for text in [self.state] if isinstance(self.state, str) else self.state:
+            for pair in text.split(","):
+                output, _, input_name = map(str.strip, pair.partition("="))
+                if not output or not input_name:
+                    raise UsageError(f"--state: cannot read '{pair}'; write it as OUTPUT=INPUT")
+                pairs.append((output, input_name))
+        return pairs
+
+    def for_verification(self, graph: GraphProto) -> VerifySettings:
+        import tempfile
+
+        from optimizer.verify import VerifySettings
+
+        failing = self.failing_inputs or Path(tempfile.gettempdir(), f"opt-failing-inputs-{os.urandom(4).hex()}.npz")
+        settings = VerifySettings(
+            input_data=self.input_data,
+            test_shapes=_test_shapes(self.test_shapes, graph) if self.test_shapes else {},
+            rtol=self.rtol,
+            atol=self.atol,
+            seed=self.seed,
+            custom_op_libraries=[Path(path) for path in self.custom_op_libraries],
+            failure_path=Path(failing),
+        )
+        return settings if self.timeout is None else settings._replace(timeout=self.timeout)
+
+
+def _test_shapes(given: ShapeSettings, graph: GraphProto) -> dict[str, tuple[int, ...]]:
+    from optimizer.edits.interface import check_rank, required_input_names
+
+    shapes = parse_shapes(given, required_input_names(graph), "--test-shape")
+    for info in graph.input:
+        if (shape := shapes.get(info.name)) is None:
+            continue
+        check_rank(info, shape, "--test-shape")
+        if not all(isinstance(size, int) for size in shape):
+            raise UsageError(f"--test-shape: every dimension of '{info.name}' must be a number")
+        for axis, (dim, size) in enumerate(zip(info.type.tensor_type.shape.dim, shape, strict=False)):
+            if dim.dim_value > 0 and dim.dim_value != size:
+                raise UsageError(
+                    f"--test-shape: axis {axis} of '{info.name}' is fixed at {dim.dim_value}; --input-shape changes that"
+                )
+    return {name: tuple(int(size or 0) for size in shape) for name, shape in shapes.items()}

@@ -1,0 +1,44 @@
+import onnx
+import pytest
+
+from examples.conv_pool import build
+from optimizer import MismatchError, UsageError, compare, optimize, plan
+from optimizer.rewrite import Pass, rule
+from tests.wrong_pass import WRONG
+
+
+def test_a_proto_is_optimized_without_being_changed(tmp_path):
+    model = build()
+    result = optimize(model, passes=["split-conv-pool"])
+    result.save(tmp_path / "out.onnx")
+    assert model == build()
+    assert result.report["verification"]["verdict"] == "passed"
+    assert result.to_proto() == onnx.load(tmp_path / "out.onnx") != model
+    assert compare(model, tmp_path / "out.onnx")
+
+
+def test_a_mismatch_raises_with_its_report(tmp_path):
+    with pytest.raises(MismatchError) as caught:
+        optimize(build(), [WRONG], failing_inputs=tmp_path / "bad.npz")
+    assert (caught.value.exit_code, caught.value.report["verification"]["verdict"]) == (1, "failed")
+    wrong = optimize(build(), [WRONG], verify=False).to_proto()
+    assert not compare(build(), wrong, failing_inputs=tmp_path / "bad.npz")
+
+
+def test_a_rule_that_raises_is_reported_and_harms_nothing():
+    @rule("Relu")
+    def broken(node):
+        return 1 / 0
+
+    result = optimize(build(), [Pass("fragile", "Raises.", [broken])])
+    assert "ZeroDivisionError" in result.report["warnings"][0]
+    assert result.to_proto() == build()
+
+
+def test_a_mistyped_keyword():
+    with pytest.raises(UsageError, match="did you mean 'input_shapes'"):
+        optimize(build(), input_shape="1,16,8,8")
+
+
+def test_plans():
+    assert plan(build()) == optimize(build(), [], plan=True, verify=False).plan
