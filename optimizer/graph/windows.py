@@ -58,10 +58,13 @@ def windows_of(node: Node) -> tuple[Window, ...]:
         return windows
     shape = node.input(0).shape
     sizes = [dim if isinstance(dim, int) else None for dim in shape[2:]] if shape else [None] * rank
-    return tuple(
-        _with_total_padding(window, _total_padding(window, size, output), auto_pad == "SAME_UPPER")
-        for window, size, output in zip(windows, sizes, wanted or [None] * rank, strict=True)
-    )
+    resolved = []
+    for window, size, output in zip(windows, sizes, wanted or [None] * rank, strict=True):
+        total = _total_padding(window, size, output)
+        if output is not None and -window.stride < total < 0:  # a little more than the taps reach: added at the end
+            window, total = window._replace(output_padding=window.output_padding - total), 0
+        resolved.append(_with_total_padding(window, total, auto_pad == "SAME_UPPER"))
+    return tuple(resolved)
 
 
 def window_attributes(windows: Sequence[Window]) -> dict[str, Any]:

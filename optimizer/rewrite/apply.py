@@ -7,7 +7,7 @@ from typing import NamedTuple
 from optimizer.errors import Refusal
 from optimizer.graph import Graph, Node, Value
 from optimizer.graph.from_proto import connect
-from optimizer.graph.ir import SINK
+from optimizer.graph.ir import SINK, standard_opset
 from optimizer.rewrite.patch import Patch
 
 
@@ -62,12 +62,16 @@ def apply(patch: Patch, mark: str | None = None) -> Change | None:
         node.position = position
     for edit in patch.header_edits:
         edit(model.header)
+        model.opset = standard_opset(model.header)
     graph.forget_order()
     return Change(added, removed, list({old: new for old, new, _ in redirections}.items()), readers)
 
 
 def _plan_redirections(patch: Patch) -> Iterator[_Redirection]:
     """An output keeps its name, so its replacement has to be free to take it, or else goes through an Identity."""
+    for old, new, uses in patch.rewirings:
+        _check_same_type(old, new)
+        yield _Redirection(old, new, uses)
     promised: set[Value] = set()
     for old, new in patch.replacements.items():
         if old is new:

@@ -36,6 +36,7 @@ class Patch:
         self.nodes: list[Node] = []
         self.constants: dict[Value, Tensor] = {}
         self.replacements: dict[Value, Value] = {}
+        self.rewirings: list[tuple[Value, Value, list[tuple[Node, int]]]] = []
         self.copied: set[Node] = set()
         self.unused: list[Node | Value] = []
         self.order: Sequence[Node] | None = None
@@ -72,9 +73,14 @@ class Patch:
         """Add a node like `source`, with other inputs or attributes. An attribute that is None is dropped."""
         return self._copy(source, source.inputs if inputs is None else inputs, name, attributes, {})
 
-    def inline(self, body: Graph, arguments: Sequence[Value | None] = ()) -> list[Value]:
-        """Add a copy of a subgraph's nodes, with `arguments` for its inputs, and return the copy's outputs."""
-        copies: dict[Value, Value | None] = dict(zip(body.inputs, arguments, strict=False))
+    def inline(
+        self, body: Graph, arguments: Sequence[Value | None] = (), captures: Mapping[Value, Value] | None = None
+    ) -> list[Value]:
+        """Add a copy of a subgraph's nodes, with `arguments` for its inputs, and return the copy's outputs.
+
+        `captures` maps outer values to those that the copy reads in their place.
+        """
+        copies: dict[Value, Value | None] = {**(captures or {}), **dict(zip(body.inputs, arguments, strict=False))}
         for value, stored in body.initializers.items():
             if not isinstance(stored, Tensor):
                 raise Refusal("its subgraph has a sparse initializer")
@@ -95,6 +101,13 @@ class Patch:
     def replace(self, old: Value, new: Value | Tensor | Array) -> Patch:
         """Make every reader of `old`, apart from this patch's own nodes, read `new`."""
         self.replacements[old] = new if isinstance(new, Value) else self.constant(new)
+        return self
+
+    def rewire(self, reader: Node, index: int, new: Value) -> Patch:
+        """Make one input of one node read `new`, an equal value. For a graph's sink, `new` must be this patch's own."""
+        old = reader.input(index)
+        uses = [use for use in old.uses if use[0] is reader] if reader is reader.graph.sink else [(reader, index)]
+        self.rewirings.append((old, new, uses))
         return self
 
     def replace_node(self, old: Node, new: Node) -> Patch:
