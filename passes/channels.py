@@ -1,16 +1,17 @@
 """Computing a range of channels on its own: shared by the passes that split work along axis 1."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
 from optimizer.graph import Node, Tensor, Value
 from optimizer.graph.operands import constant_tensor
+from optimizer.graph.order import sorted_nodes
 from optimizer.graph.traits import BROADCASTING, UNARY, is_training
-from optimizer.rewrite import Patch, require
-from optimizer.rewrite.patch import Operand
+from optimizer.rewrite import Patch, Refusal, require
 
 _NORMALIZATIONS = ("BatchNormalization", "InstanceNormalization")
+_MAX_FOLLOWERS = 32  # far more than any activation needs; keeps the search linear on long elementwise chains
 
 
 def is_channelwise(node: Node, rank: int) -> bool:
@@ -22,44 +23,71 @@ def is_channelwise(node: Node, rank: int) -> bool:
     return node.op in UNARY or node.op in _NORMALIZATIONS
 
 
+def nodes_up_to_pool(source: Value, rank: int, pool_ops: Sequence[str]) -> list[Node] | None:
+    """The channelwise nodes that follow a value, in order, and last the one pool that they lead to."""
+    reached: dict[Node, None] = {}
+    escapes: list[Value] = []
+    pending = [source]
+    while pending:
+        value = pending.pop()
+        for reader in value.readers:
+            is_local = reader.graph is source.graph
+            if not is_local or not (reader.op in pool_ops or is_channelwise(reader, rank)):
+                escapes.append(value)
+            elif reader not in reached:
+                reached[reader] = None
+                pending += [] if reader.op in pool_ops else [reader.output]
+        if len(reached) > _MAX_FOLLOWERS:
+            return None
+    pools = [node for node in reached if node.op in pool_ops]
+    if not pools:
+        return None
+    if escapes:
+        raise Refusal(
+            f"'{escapes[0].name}' is also " + ("a graph output" if escapes[0].is_output else "read elsewhere")
+        )
+    require(len(pools) == 1, "its result goes to more than one pool")
+    require(not any(value.uses for value in pools[0].outputs[1:]), "the pool's Indices are used")
+    return [*(node for node in sorted_nodes(reached) if node is not pools[0]), pools[0]]
+
+
 def copy_for_channels(
-    patch: Patch, node: Node, parts: Mapping[Value, Value], start: int, stop: int, name: str = ""
-) -> Node:
-    """Copy a channelwise node or a pool for channels [start, stop). `parts` maps its computed inputs to theirs."""
-    inputs: list[Operand] = []
-    for value in node.inputs:
-        if value is None or value in parts:
-            inputs.append(value and parts[value])
-        elif node.op in _NORMALIZATIONS:
-            inputs.append(constant_tensor(value).rows(start, stop))
-        else:
-            inputs.append(_broadcast_part(value, node.output.rank or 0, start, stop))
-    return patch.copy(node, inputs, name)
+    patch: Patch, nodes: Sequence[Node], whole: Value, part: Value, channels: range, suffix: str
+) -> Value:
+    """Copy channelwise nodes and pools that start from `whole`, to start from `part`, which holds these channels."""
+    parts = {whole: part}
+    parameters: dict[tuple[Value, int], Value] = {}
+    for node in nodes:
+        inputs = []
+        for value in node.inputs:
+            if value is None or value in parts:
+                inputs.append(value and parts[value])
+            elif (axis := _channel_axis(value, node)) is None:
+                inputs.append(value)
+            else:
+                if (value, axis) not in parameters:
+                    parameters[value, axis] = patch.constant(_taken(constant_tensor(value), channels, axis))
+                inputs.append(parameters[value, axis])
+        parts[node.output] = patch.copy(node, inputs, node.label + suffix).output
+    return parts[nodes[-1].output]
 
 
-def _broadcast_part(value: Value, rank: int, start: int, stop: int) -> Operand:
-    if value.shape is not None:
-        axis = len(value.shape) - rank + 1
-        if axis < 0 or value.shape[axis] == 1:
-            return value
-    tensor = constant_tensor(value)
-    return Tensor.from_array(np.take(tensor.array(), range(start, stop), len(tensor.shape) - rank + 1))
+def _channel_axis(parameter: Value, node: Node) -> int | None:
+    """None for a parameter that is the same for every channel."""
+    if node.op in _NORMALIZATIONS:
+        return 0
+    if node.op not in BROADCASTING:
+        return None
+    shape = constant_tensor(parameter).shape if parameter.shape is None else parameter.shape
+    axis = len(shape) - (node.output.rank or 0) + 1
+    return None if axis < 0 or shape[axis] == 1 else axis
 
 
-def conv_for_channels(patch: Patch, conv: Node, start: int, stop: int, name: str = "") -> Value:
-    """Output channels [start, stop) of a Conv: whole groups, or a part of one."""
-    weights = constant_tensor(conv.input(1))
-    bias = conv.optional_input(2)
-    filters_per_group, inputs_per_group = weights.shape[0] // conv.attr("group"), weights.shape[1]
-    first, last = start // filters_per_group, -(-stop // filters_per_group)
-    whole_groups = start % filters_per_group == 0 and stop % filters_per_group == 0
-    require(whole_groups or last - first == 1, "a tile would cut across its groups")
-    source = conv.input(0)
-    if last - first < conv.attr("group"):
-        source = patch.op("Slice", source, starts=[first * inputs_per_group], ends=[last * inputs_per_group], axes=[1])
-    inputs: list[Operand] = [
-        source,
-        weights.rows(start, stop),
-        constant_tensor(bias).rows(start, stop) if bias else None,
-    ]
-    return patch.copy(conv, inputs, name, group=last - first).output
+def _taken(tensor: Tensor, channels: range, axis: int) -> Tensor:
+    return Tensor.from_array(np.take(tensor.array(), channels, axis))
+
+
+def conv_for_channels(patch: Patch, conv: Node, source: Value, channels: range, group: int, suffix: str) -> Value:
+    """Some output channels of a Conv. `source` holds the input channels of the `group` groups that they are in."""
+    parameters = [constant_tensor(value).rows(channels.start, channels.stop) for value in conv.inputs[1:] if value]
+    return patch.copy(conv, [source, *parameters], conv.label + suffix, group=group).output

@@ -21,6 +21,7 @@ BROADCASTING = _ops(
 """Elementwise over inputs that broadcast as in numpy (from opset 7)."""
 
 ELEMENTWISE = UNARY | BROADCASTING
+ACTIVATIONS = (UNARY | {"PRelu"}) - {"Cast", "Identity"}
 COMMUTATIVE = _ops("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Mul Or Xor")
 RESHAPES = _ops("Flatten Reshape Squeeze Unsqueeze")
 """The result is the first input's elements in the same order."""

@@ -4,80 +4,83 @@ from dataclasses import dataclass
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import constant_tensor, known_shape
-from optimizer.graph.order import sorted_nodes
+from optimizer.graph.windows import Window, windows_of
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, option, require, rule
 from optimizer.sizes import format_size
-from passes.channels import conv_for_channels, copy_for_channels, is_channelwise
+from optimizer.targets.hardware import hardware_obstacles
+from passes.channels import conv_for_channels, copy_for_channels, nodes_up_to_pool
 
-_POOLS = ("MaxPool", "AveragePool")
-_MAX_FOLLOWERS = 32  # far more than any activation needs; keeps the search linear on long elementwise chains
+TILE_MARK = "tile of a Conv"
 
 
 @dataclass(frozen=True)
 class Options:
     limit: Size = option(Size(589_824), "The largest Conv result that is left whole, in bytes per sample.", minimum=1)
     tiles: tuple[int, ...] = option((128, 64, 32), "The tile sizes to try, in channels, in this order.", minimum=1)
+    keep_fused: bool = option(False, "Leave whole a 3x3 Conv and 2x2/2 MaxPool that a Myriad X runs as one op.")
 
 
 @rule("Conv")
 def split_conv_and_pool(conv: Node, context: Context[Options]) -> Patch | None:
     """pool(f(conv(x, W))) = concat(pool(f(conv(x, W[tile]))) for each tile), for f that keeps channels apart."""
-    followers = _nodes_up_to_pool(conv)
-    if followers is None or conv.mark == SPLIT_CONV_POOL.name:
+    followers = nodes_up_to_pool(conv.output, conv.output.rank or conv.input(1).rank or 0, ("MaxPool", "AveragePool"))
+    if followers is None:
         return None
-    pool = followers[-1]
-    require(not any(value.uses for value in pool.outputs[1:]), "the pool's Indices are used")
-    channels = constant_tensor(conv.input(1)).shape[0]
-    tile = _choose_tile(conv, channels, context.options)
-    count = channels // tile
-    patch = Patch(pool, f"{count} tiles of {tile} channels from '{conv.label}'")
-    results = []
-    for index, start in enumerate(range(0, channels, tile)):
-        suffix = f"@tile={index + 1}/{count}"
-        parts = {conv.output: conv_for_channels(patch, conv, start, start + tile, conv.label + suffix)}
-        for node in followers:
-            parts[node.output] = copy_for_channels(patch, node, parts, start, start + tile, node.label + suffix).output
-        results.append(parts[pool.output])
+    pool, channels = followers[-1], constant_tensor(conv.input(1)).shape[0]
+    channel_bytes = _channel_bytes(conv.output)
+    if channels * channel_bytes <= context.options.limit:
+        whole, limit = format_size(channels * channel_bytes), format_size(context.options.limit)
+        require(conv.mark == TILE_MARK, f"its result of {whole} already fits the limit of {limit}")
+        return None
+    _require_hardware(conv, pool, context)
+    tile = _choose_tile(conv, channels, channel_bytes, context.options)
+    patch = Patch(pool, f"{channels // tile} tiles of {tile} channels from '{conv.label}'")
+    sources: dict[range, Value] = {}
+    per_group, results = channels // conv.attr("group"), []
+    for start in range(0, channels, tile):
+        suffix, taken = f"@tile={start // tile + 1}/{channels // tile}", range(start, start + tile)
+        groups = range(start // per_group, -(-taken.stop // per_group))
+        if groups not in sources:
+            sources[groups] = _input_of_groups(patch, conv, groups)
+        part = conv_for_channels(patch, conv, sources[groups], taken, len(groups), suffix)
+        patch.mark(part, TILE_MARK)
+        results.append(copy_for_channels(patch, followers, conv.output, part, taken, suffix))
     return patch.replace(pool.output, patch.op("Concat", *results, axis=1))
 
 
-def _nodes_up_to_pool(conv: Node) -> list[Node] | None:
-    """The channelwise nodes that follow the Conv, in order, and last the one pool that they lead to."""
-    rank = conv.output.rank or conv.input(1).rank or 0
-    reached: dict[Node, None] = {}
-    escapes: list[Value] = []
-    pending = [conv.output]
-    while pending:
-        value = pending.pop()
-        for reader in value.readers:
-            is_local = reader.graph is conv.graph
-            if not is_local or not (reader.op in _POOLS or is_channelwise(reader, rank)):
-                escapes.append(value)
-            elif reader not in reached:
-                reached[reader] = None
-                pending += [] if reader.op in _POOLS else [reader.output]
-        if len(reached) > _MAX_FOLLOWERS:
-            return None
-    pools = [node for node in reached if node.op in _POOLS]
-    if not pools:
-        return None
-    if escapes:
-        raise Refusal(
-            f"'{escapes[0].name}' is also " + ("a graph output" if escapes[0].is_output else "read elsewhere")
-        )
-    require(len(pools) == 1, "its result goes to more than one pool")
-    return [*(node for node in sorted_nodes(reached) if node is not pools[0]), pools[0]]
+def _input_of_groups(patch: Patch, conv: Node, groups: range) -> Value:
+    if len(groups) == conv.attr("group"):
+        return conv.input(0)
+    width = constant_tensor(conv.input(1)).shape[1]
+    return patch.op("Slice", conv.input(0), starts=[groups.start * width], ends=[groups.stop * width], axes=[1])
 
 
-def _choose_tile(conv: Node, channels: int, options: Options) -> int:
-    *rows, width = known_shape(conv.output)[2:]
-    channel_bytes = (width * 2 + 15) // 16 * 16  # fp16, each row aligned to 16 bytes
-    for size in rows:
-        channel_bytes *= size
-    if not isinstance(channel_bytes, int):
+def _channel_bytes(result: Value) -> int:
+    *rows, width = known_shape(result)[2:]
+    size = (width * 2 + 15) // 16 * 16  # fp16, each row aligned to 16 bytes
+    for count in rows:
+        size *= count
+    if not isinstance(size, int):
         raise Refusal("the height and width of its result are dynamic; pass --input-shape")
-    whole, limit = format_size(channels * channel_bytes), format_size(options.limit)
-    require(channels * channel_bytes > options.limit, f"its result of {whole} already fits the limit of {limit}")
+    return size
+
+
+def _require_hardware(conv: Node, pool: Node, context: Context[Options]) -> None:
+    for node in (conv, pool):
+        if obstacles := hardware_obstacles(node, context.target):
+            raise Refusal(f"the target does not run the {node.op} in hardware: {obstacles[0]}")
+    if context.options.keep_fused and pool.op == "MaxPool":
+        sides = [side for value in (conv.input(0), conv.output, pool.output) for side in known_shape(value)[2:]]
+        fused = (
+            windows_of(conv) == (Window(kernel=3, begin=1, end=1),) * 2
+            and [window._replace(ceil_mode=False) for window in windows_of(pool)] == [Window(kernel=2, stride=2)] * 2
+            and all(side % 2 == 0 for side in sides)
+        )
+        require(not fused, "the device runs this Conv and MaxPool as one op, so the Conv's result is never stored")
+
+
+def _choose_tile(conv: Node, channels: int, channel_bytes: int, options: Options) -> int:
+    limit = format_size(options.limit)
     per_group = channels // conv.attr("group")
     usable = [
         t for t in options.tiles if t < channels and channels % t == 0 and max(t, per_group) % min(t, per_group) == 0
@@ -103,7 +106,8 @@ SPLIT_CONV_POOL = Pass(
     helps="When a Conv's result is too large for fast memory but the pooled result is not.",
     differences=(
         "Looks through ops that keep channels apart, which upstream has fused into the Conv by then. "
-        "Tiles a grouped Conv on group boundaries, and never makes a single tile."
+        "Tiles a grouped Conv on group boundaries, and never makes a single tile. "
+        "Size alone decides, unless the target limits which Convs and pools run in hardware."
     ),
     example=(
         "y = MaxPool(Relu(Conv(x, W)))",

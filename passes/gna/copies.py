@@ -1,0 +1,85 @@
+"""Copying a tensor that would otherwise need two addresses."""
+
+from collections.abc import Iterator
+
+from optimizer.graph import Graph, Node, Value
+from optimizer.rewrite import Context, Pass, Patch, graph_rule
+from optimizer.targets import Target
+from passes.gna.layers import is_aligned, is_signal, is_transparent, origin
+
+_PARTS = ("Split", "Slice")
+
+
+@graph_rule
+def copy_for_second_address(graph: Graph, context: Context[None]) -> Iterator[Patch]:
+    """x = copy(x), where x would have to lie both in a Concat's result or a state, and somewhere else."""
+    placed: set[Value] = set()
+    for concat in [node for node in graph.nodes if node.op == "Concat" and is_signal(node.output)]:
+        for index in range(len(concat.inputs)):
+            source = origin(concat.input(index))
+            if source in placed or source.graph is not graph:
+                yield _copy(Patch(concat), concat, index, "its input has a place in another buffer")
+            elif _is_view_of_input(source, context.target):
+                yield _copy(Patch(concat), concat, index, "its input is a part of another tensor")
+            placed.add(source)
+    for output, old in context.target.state if graph.owner is None else ():
+        index = next(index for index, value in enumerate(graph.outputs) if value.name == output)
+        source = origin(graph.outputs[index])
+        if output != old and (reason := _why_not_in_state(source, old, placed)):
+            yield _copy(Patch(graph), graph.sink, index, reason)
+        placed.add(source)
+
+
+def _is_view_of_input(value: Value, target: Target) -> bool:
+    crop = value.made_by(*_PARTS)
+    return crop is not None and (crop.op == "Split" or is_aligned(crop, target))
+
+
+def _why_not_in_state(source: Value, old_name: str, placed: set[Value]) -> str | None:
+    writer = source.producer
+    if writer is None or source in placed or writer.op in ("Concat", "Constant", *_PARTS):
+        return "the new state has a place in another buffer"
+    old = next(value for value in source.graph.inputs if value.name == old_name)
+    readers = _readers_of_buffer(old)
+    later = source.graph.nodes[source.graph.nodes.index(writer) + 1 :]
+    if any(node in readers or not readers.isdisjoint(_nested(node)) for node in later):
+        return "the old state is read after the new one is computed"
+    return None
+
+
+def _readers_of_buffer(value: Value) -> set[Node]:
+    """The nodes that read the value or a view of it."""
+    readers: set[Node] = set()
+    pending = [value]
+    while pending:
+        for reader in pending.pop().readers:
+            if reader not in readers and (is_transparent(reader) or reader.op in _PARTS):
+                pending += reader.outputs
+            readers.add(reader)
+    return readers
+
+
+def _nested(node: Node) -> list[Node]:
+    return [inner for subgraph in node.subgraphs for inner in subgraph.walk()]
+
+
+def _copy(patch: Patch, reader: Node, index: int, reason: str) -> Patch:
+    copy = patch.op("Identity", reader.input(index))
+    patch.mark(copy, f"copy: {reason}")
+    patch.note = f"of '{reader.input(index).name}'"
+    return patch.rewire(reader, index, copy)
+
+
+INSERT_COPY = Pass(
+    name="insert-copy",
+    summary="Copy a tensor that would have to lie in two buffers at once.",
+    rules=[copy_for_second_address],
+    origin="OpenVINO GNA, insertCopyLayer",
+    helps="On the GNA, where Concat, Split and state move no data and only decide addresses.",
+    differences=(
+        "Looks at every input of a Concat. Also copies a new state that is a graph input or a Concat's input, "
+        "or that is computed before the last use of the old one."
+    ),
+    example=("y = Concat(a, a)", "y = Concat(a, Identity(a))"),
+    lowering=True,
+)
