@@ -14,8 +14,17 @@ from optimizer.graph.tensor import dtype_name
 from optimizer.shapes import infer_model
 
 _NO_KERNEL_FROM = dict.fromkeys(
-    "Bernoulli GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike "
-    "RoiAlign".split(),
+    [
+        "Bernoulli",
+        "GlobalLpPool",
+        "MaxRoiPool",
+        "Multinomial",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+        "RoiAlign",
+    ],
     22,
 )
 """The opset from which onnxruntime no longer loads an op. No other standard op can stand in for the random ones."""

@@ -1,0 +1,108 @@
+"""What the recognition rules share: finding the two ends of a pattern, and the conditions on the op that replaces it."""
+
+from collections.abc import Callable, Collection, Iterable
+from itertools import islice
+
+from onnx import TensorProto
+
+from optimizer.graph import Node, Value
+from optimizer.graph.tensor import dtype_name
+from optimizer.rewrite import Patch, Refusal, require
+
+ARITHMETIC = frozenset(("Add", "Div", "Mul", "Neg", "Pow", "Reciprocal", "Sub"))
+
+FIRST_OPSET = {
+    "Attention": 23,
+    "Gelu": 20,
+    "GroupNormalization": 21,  # that of opset 18 is deprecated, and scales whole groups
+    "HardSwish": 14,
+    "LayerNormalization": 17,
+    "Mish": 18,
+    "RMSNormalization": 23,
+    "RotaryEmbedding": 23,
+    "Swish": 24,
+}
+
+_EPSILON: dict[int, float] = {TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7, TensorProto.DOUBLE: 2**-52}
+_RUN_IN_FLOAT64 = ("LogSoftmax", "LpNormalization", "Softmax")
+_MOST_RESULTS = 10
+
+
+def tolerance(dtype: int) -> float:
+    """How far a product of a few rounded constants may be from the true number, as a share of it."""
+    return 2 * _EPSILON.get(dtype, 2**-23)
+
+
+def require_op(op: str, source: Value) -> None:
+    """Refuse unless onnxruntime can run `op` on `source`. Call it last, so that its advice is known to help."""
+    supported = source.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16) or (
+        source.dtype == TensorProto.DOUBLE and op in _RUN_IN_FLOAT64
+    )
+    require(supported, f"it is {op}, which onnxruntime does not compute in {dtype_name(source.dtype)}")
+    opset, needed = source.graph.model.opset, FIRST_OPSET.get(op, 1)
+    require(opset >= needed, f"it is {op}, which opset {opset} lacks; pass --opset {needed}")
+
+
+def require_private(*values: Value) -> None:
+    for value in values:
+        require(value.only_reader, f"its inner value '{value.name}' has another reader")
+
+
+def scalar(value: Value, rank: int | None) -> float | None:
+    """The number in a constant of one element that would not add axes to a tensor of this rank."""
+    if value.const is None or value.const.size != 1 or len(value.const.shape) > (rank or 0):
+        return None
+    return float(value.const.array().item())
+
+
+def scaling(node: Node | None) -> tuple[Value, float] | None:
+    """The tensor and the factor, if the node multiplies or divides by a constant number."""
+    if node is None or node.op not in ("Mul", "Div"):
+        return None
+    for index in (0, 1) if node.op == "Mul" else (0,):
+        if number := scalar(node.input(1 - index), node.input(index).rank):
+            return node.input(index), number if node.op == "Mul" else 1 / number
+    return None
+
+
+def variable_input(node: Node) -> Value:
+    return next((value for value in node.inputs if value and value.const is None), node.input())
+
+
+def first_shared(value: Value) -> Value:
+    """Where the arithmetic that leads only to `value` begins. A pattern that reads its input twice starts there."""
+    for _ in range(_MOST_RESULTS):
+        if not (value.only_reader and (node := value.made_by(*ARITHMETIC))):
+            break
+        value = variable_input(node)
+    return value
+
+
+def possible_results(anchor: Node, through: Collection[str] = ARITHMETIC) -> list[Value]:
+    """The values at which a pattern that holds `anchor` may end, nearest first."""
+    values = [anchor.output]
+    for value in values:
+        readers = [reader for reader, _ in islice(value.uses, _MOST_RESULTS)]
+        if len(values) < _MOST_RESULTS and all(each.op in through and each.graph is anchor.graph for each in readers):
+            values += [reader.output for reader in dict.fromkeys(readers) if reader.output not in values]
+    return values
+
+
+def first_patch(attempts: Iterable[Callable[[], Patch | None]]) -> Patch | None:
+    """The first patch that an attempt gives. Failing that, the first refusal that another opset lifts, or the last."""
+    refusal = None
+    for attempt in attempts:
+        try:
+            if patch := attempt():
+                return patch
+        except Refusal as latest:
+            if refusal is None or "--opset" not in refusal.reason:
+                refusal = latest
+    if refusal:
+        raise refusal
+    return None
+
+
+def patch_at(result: Value) -> Patch:
+    assert result.producer is not None
+    return Patch(result.producer)

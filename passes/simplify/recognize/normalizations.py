@@ -1,0 +1,215 @@
+"""Normalizations by a mean and a variance."""
+
+import math
+from functools import partial
+from typing import NamedTuple, TypeAlias, cast
+
+import numpy as np
+from onnx import TensorProto
+
+from optimizer.graph import Node, Shape, Value
+from optimizer.graph.operands import known_shape
+from optimizer.graph.tensor import numpy_dtype
+from optimizer.rewrite import Patch, Refusal, require, rule
+from passes.simplify.recognize.formulas import READABLE, STATISTICS, Axes, Formulas
+from passes.simplify.recognize.matching import (
+    first_patch,
+    first_shared,
+    patch_at,
+    possible_results,
+    require_op,
+    scalar,
+    variable_input,
+)
+from passes.simplify.recognize.polynomial import Polynomial
+
+Weight: TypeAlias = Value | float
+
+
+class _Normalization(NamedTuple):
+    source: Value
+    axes: Axes
+    epsilon: float
+    is_centred: bool
+
+
+class _Affine(NamedTuple):
+    """`result` is a tensor times `scale`, plus `bias`."""
+
+    result: Value
+    scale: Weight
+    bias: Weight
+
+
+@rule("Sqrt", "Pow")
+def layer_normalization_from_moments(root: Node) -> Patch | None:
+    """(x - mean(x)) / Sqrt(variance(x) + epsilon) * scale + bias = LayerNormalization(x, scale, bias)
+
+    Over all the spatial axes, with a scale for each channel or with sizes that vary, it is InstanceNormalization.
+    """
+    if (squared := _squared_tensor(root)) is None:
+        return None
+    centring = squared.made_by("Sub")
+    sources = [centring.input(), squared] if centring else [squared]
+    return first_patch(partial(_replace_normalization, root, source, is_centred=True) for source in sources)
+
+
+@rule("Sqrt", "Pow")
+def rms_normalization_from_moments(root: Node) -> Patch | None:
+    """x / Sqrt(mean(x^2) + epsilon) * scale = RMSNormalization(x, scale)"""
+    if (squared := _squared_tensor(root)) is None:
+        return None
+    centring = squared.made_by("Sub")
+    if centring and root.opset < 17 and centring.input(1).made_by(*STATISTICS):
+        return None  # advice on the opset is for the LayerNormalization that this is a part of
+    return _replace_normalization(root, squared, is_centred=False)
+
+
+@rule("InstanceNormalization")
+def group_normalization_from_instances(norm: Node) -> Patch | None:
+    """Reshape(InstanceNormalization(Reshape(x, [N, groups, -1]))) * scale + bias = GroupNormalization(x, scale, bias)"""
+    split, join = norm.input().made_by("Reshape"), norm.output.only_reader
+    if not (split and join and join.op == "Reshape" and norm.input().only_reader):
+        return None
+    source, shape, grouped = split.input(), split.input().shape, norm.input().shape
+    if not shape or not grouped or len(shape) < 3 or join.output.shape != shape or grouped[0] != shape[0]:
+        return None
+    channels, groups = shape[1], grouped[1]
+    if not isinstance(channels, int) or not isinstance(groups, int) or not groups or channels % groups:
+        return None
+    scale, bias = norm.input(1).const, norm.input(2).const
+    if scale is None or bias is None or (scale.array() != 1).any() or bias.array().any():
+        return None
+    affine = _affine_after(join.output, shape, (1 - len(shape),))
+    require_op("GroupNormalization", source)
+    patch = patch_at(affine.result)
+    weights = [_weight(patch, each, source, (channels,)) for each in (affine.scale, affine.bias)]
+    result = patch.op("GroupNormalization", source, *weights, num_groups=groups, epsilon=norm.attr("epsilon"))
+    return patch.replace(affine.result, result)
+
+
+def _squared_tensor(root: Node) -> Value | None:
+    """The tensor whose moment this node takes the root of."""
+    if root.op == "Pow" and scalar(root.input(1), root.input().rank) not in (0.5, -0.5):
+        return None
+    node = root.input().producer
+    for _ in range(8):
+        if node is None or node.op not in READABLE:
+            break
+        if node.op in STATISTICS:
+            return first_shared(node.input())
+        node = variable_input(node).producer
+    return None
+
+
+def _replace_normalization(root: Node, source: Value, is_centred: bool) -> Patch | None:
+    if is_centred and not any(reader.op in STATISTICS for reader, _ in source.uses):
+        return None
+    f = Formulas(source)
+    spread = f.of(root.input())
+    axes, epsilon = f.axes, spread.constant
+    centred = f.x - f.mean(f.x, axes) if is_centred else f.x
+    variances = [f.mean(centred * centred, axes)]
+    if is_centred:
+        by_moments = f.mean(f.x * f.x, axes) - f.mean(f.x, axes) * f.mean(f.x, axes)
+        variances += [by_moments, f.apply("Relu", by_moments)]
+    if not axes or epsilon < 0 or not any(f.equal(spread, variance + epsilon) for variance in variances):
+        return None
+    normalized = centred * f.apply("Sqrt", spread).inverse()
+    norm = _Normalization(source, axes, epsilon, is_centred)
+
+    def attempt(result: Value) -> Patch | None:
+        affine = _as_affine(f, result, normalized)
+        if affine is None:
+            return None
+        f.nodes(result)
+        return _build(*_without_casts(norm, affine))
+
+    return first_patch(partial(attempt, result) for result in reversed(possible_results(root)[1:]))
+
+
+def _as_affine(f: Formulas, result: Value, core: Polynomial) -> _Affine | None:
+    """Write `result` as `core * scale + bias`, where each of the two is a number or one other tensor."""
+    formula = f.of(result)
+    tensors = [cast("Value", atom.detail) for atom in f.atoms if atom.kind == "tensor"]
+    terms = {tensor: f.apply("tensor", detail=tensor) for tensor in tensors}
+    scale = next((each for each in tensors if formula.coefficient(core * terms[each])), formula.coefficient(core))
+    bias = next((each for each in tensors if formula.coefficient(terms[each])), formula.constant)
+    factor, offset = (terms[each] if isinstance(each, Value) else each for each in (scale, bias))
+    return _Affine(result, scale, bias) if f.equal(formula, core * factor + offset) else None
+
+
+def _affine_after(value: Value, shape: Shape, axes: Axes, has_bias: bool = True) -> _Affine:
+    """The furthest value that only scales and shifts `value` along these axes; at the least, `value` itself."""
+    best, f = _Affine(value, 1.0, 0.0), Formulas(value)
+    while (reader := best.result.only_reader) and reader.op in ("Add", "Mul"):
+        affine = _as_affine(f, reader.output, f.x)
+        if affine is None or not _fits(affine, shape, axes) or (affine.bias and not has_bias):
+            break
+        best = affine
+    return best
+
+
+def _without_casts(norm: _Normalization, affine: _Affine) -> tuple[_Normalization, _Affine]:
+    """The ops compute in float32 anyway, so Casts up from float16 and back are theirs to do."""
+    up, down = norm.source.made_by("Cast"), affine.result.only_reader
+    if not (up and down and down.op == "Cast" and (affine.scale, affine.bias) == (1.0, 0.0)):
+        return norm, affine
+    if (up.input().dtype, norm.source.dtype, down.output.dtype) != _HALF_ROUND_TRIP:
+        return norm, affine
+    after = _affine_after(down.output, known_shape(norm.source), norm.axes, norm.is_centred)
+    return norm._replace(source=up.input()), after
+
+
+_HALF_ROUND_TRIP = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.FLOAT16)
+
+
+def _fits(affine: _Affine, shape: Shape, axes: Axes) -> bool:
+    """Whether scale and bias vary along no other axes, and can be had in just the shape of these."""
+    sizes = tuple(shape[axis] for axis in axes)
+    for weight in (affine.scale, affine.bias):
+        if isinstance(weight, Value):
+            if weight.shape is None or len(weight.shape) > len(shape):
+                return False
+            for axis, dim in enumerate(weight.shape, -len(weight.shape)):
+                if dim != 1 and (axis not in axes or dim != shape[axis]):
+                    return False
+            if math.prod(weight.shape) != math.prod(sizes):
+                return False
+    return True
+
+
+def _weight(patch: Patch, weight: Weight, source: Value, sizes: tuple[int, ...]) -> Value:
+    if not isinstance(weight, Value):
+        require(math.prod(sizes) <= 1 << 14, "it has no scale, and one of its size would bloat the file")
+        return patch.constant(np.full(sizes, weight, numpy_dtype(source.dtype)))
+    if weight.shape == sizes:
+        return weight
+    return patch.constant(weight.const.reshaped(sizes)) if weight.const else patch.op("Reshape", weight, shape=sizes)
+
+
+def _build(norm: _Normalization, affine: _Affine) -> Patch | None:
+    source, axes, shape = norm.source, norm.axes, known_shape(norm.source)
+    sizes = tuple(dim for axis in axes if isinstance(dim := shape[axis], int))
+    is_static = len(sizes) == len(axes)
+    is_spatial = norm.is_centred and axes == tuple(range(2 - len(shape), 0)) and isinstance(shape[1], int)
+    patch = patch_at(affine.result)
+    fits_layer = is_static and _fits(affine, shape, axes)
+    if is_spatial and (len(axes) > 1 or not fits_layer) and _fits(affine, shape, (1 - len(shape),)):
+        require_op("InstanceNormalization", source)
+        weights = [_weight(patch, each, source, (cast("int", shape[1]),)) for each in (affine.scale, affine.bias)]
+        return patch.replace(affine.result, patch.op("InstanceNormalization", source, *weights, epsilon=norm.epsilon))
+    if not is_static:
+        raise Refusal("the size of the axes that it normalizes is dynamic; pass --input-shape or --dim")
+    if not fits_layer or (affine.bias and not norm.is_centred):
+        return None
+    op = "LayerNormalization" if norm.is_centred else "RMSNormalization"
+    weights = [_weight(patch, each, source, sizes) for each in (affine.scale, affine.bias)[: 1 + bool(affine.bias)]]
+    require_op(op, source)
+    # The ops work on the last axes, so others are moved there and back.
+    order = sorted(range(len(shape)), key=lambda axis: axis - len(shape) in axes)
+    is_moved = order != sorted(order)
+    value = patch.op("Transpose", source, perm=order) if is_moved else source
+    value = patch.op(op, value, *weights, axis=-len(axes), epsilon=norm.epsilon)
+    value = patch.op("Transpose", value, perm=np.argsort(order).tolist()) if is_moved else value
+    return patch.replace(affine.result, value)
