@@ -266,6 +266,10 @@ class Graph:
             yield from (value for value in node.outputs if value.name)
 
 
+def standard_opset(header: ModelProto) -> int:
+    return next((entry.version for entry in header.opset_import if entry.domain in ("", "ai.onnx")), 0)
+
+
 class Model:
     graph: Graph
 
@@ -273,7 +277,7 @@ class Model:
         self.header = header
         """Everything but the graph: opsets, functions, metadata."""
         self.blobs = blobs
-        self.opset = next((entry.version for entry in header.opset_import if entry.domain in ("", "ai.onnx")), 0)
+        self.opset = standard_opset(header)
         self.value_names = Names()
         self.node_names = Names()
         self.changed = False

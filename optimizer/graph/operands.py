@@ -72,6 +72,15 @@ def constant_array(value: Value) -> Array:
     return constant_tensor(value).array()
 
 
+def known_integer(value: Value) -> int | None:
+    """The one element of an integer or boolean tensor, if it is constant or follows from shapes."""
+    if value.const is not None:
+        return int(value.const.array().item()) if value.const.size == 1 else None
+    if value.data is not None and len(value.data) == 1 and isinstance(value.data[0], int):
+        return value.data[0]
+    return None
+
+
 def known_shape(value: Value) -> Shape:
     if value.shape is None:
         raise Refusal(f"the rank of '{value.name}' is unknown")

@@ -8,7 +8,7 @@ from passes.simplify.fusion import FUSE_WEIGHTS
 from passes.simplify.inline_functions import INLINE_FUNCTIONS
 from passes.simplify.merge_duplicates import MERGE_DUPLICATES
 from passes.simplify.no_ops import REMOVE_NO_OPS
-from passes.simplify.recognize import RECOGNIZE_OPS
+from passes.simplify.recognize import RECOGNIZE_ATTENTION, RECOGNIZE_OPS
 from passes.simplify.remove_dead import REMOVE_DEAD
 from passes.simplify.shapes import FOLD_SHAPES
 
@@ -21,6 +21,7 @@ PASSES: list[Pass] = [
     MERGE_DUPLICATES,
     REMOVE_NO_OPS,
     RECOGNIZE_OPS,
+    RECOGNIZE_ATTENTION,
     MERGE_CHAINS,
     SINK_TRANSPOSES,
     MERGE_SLICES,

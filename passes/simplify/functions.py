@@ -1,11 +1,13 @@
 """Finding a model's local functions and their calls."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
 
-from onnx import FunctionProto, NodeProto
+from onnx import FunctionProto, ModelProto, NodeProto
 
+from optimizer.graph import Graph
 from optimizer.graph.from_proto import subgraph_protos
+from optimizer.rewrite import Patch
 
 FunctionKey: TypeAlias = tuple[str, str, str]
 
@@ -25,3 +27,36 @@ def nested_protos(function: FunctionProto) -> Iterator[NodeProto]:
         node = pending.pop()
         yield node
         pending += [inner for body in subgraph_protos(node) for inner in body.node]
+
+
+def without_unused_imports(graph: Graph) -> Patch:
+    """Remove the functions that the main graph never reaches, and the opsets that no node is from."""
+    header = graph.model.header
+    if header.training_info or (not header.functions and len(header.opset_import) < 2):
+        return Patch(graph)
+    uncalled = {function_key(function): function for function in header.functions}
+    domains = {"", "ai.onnx"}
+    # Subgraphs are walked in the IR, since those in a node's protobuf are out of date.
+    pending = [node.proto for node in graph.walk()]
+    while pending:
+        proto = pending.pop()
+        domains.add(proto.domain)
+        if (function := uncalled.pop(callee_key(proto), None)) is not None:
+            pending += nested_protos(function)
+    imports = [entry.domain for entry in header.opset_import if entry.domain not in domains]
+    if len(imports) == len(header.opset_import):
+        imports.pop()  # a model has to import something
+    if not (uncalled or imports):
+        return Patch(graph)
+    note = ", ".join([*(function.name for function in uncalled.values()), *imports])
+    return Patch(graph, note).edit_header(lambda edited: _remove_from(edited, list(uncalled.values()), imports))
+
+
+def _remove_from(header: ModelProto, functions: Sequence[FunctionProto], domains: Collection[str]) -> None:
+    keys = {function_key(function) for function in functions}
+    for index in reversed(range(len(header.functions))):
+        if function_key(header.functions[index]) in keys:
+            del header.functions[index]
+    for index in reversed(range(len(header.opset_import))):
+        if header.opset_import[index].domain in domains:
+            del header.opset_import[index]

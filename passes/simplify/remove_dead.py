@@ -1,12 +1,10 @@
 """Removing what no output depends on."""
 
-from collections.abc import Collection, Iterator, Sequence
-
-from onnx import FunctionProto, ModelProto
+from collections.abc import Iterator, Sequence
 
 from optimizer.graph import Graph, Node, Value
 from optimizer.rewrite import Context, Pass, Patch, graph_rule, rule
-from passes.simplify.functions import callee_key, function_key, nested_protos
+from passes.simplify.functions import without_unused_imports
 
 # Ops that compute the same whichever of their optional outputs are asked for.
 _WITH_OPTIONAL_OUTPUTS = ("Dropout", "LayerNormalization", "MaxPool", "SoftmaxCrossEntropyLoss", "Unique")
@@ -130,34 +128,8 @@ def _replace_outputs(patch: Patch, old: Node, new: Node, kept: Sequence[int]) ->
 @graph_rule
 def remove_unused_imports(graph: Graph, context: Context[None]) -> Iterator[Patch]:
     """A function that nothing calls, and an opset that no node is from, have no effect."""
-    header = graph.model.header
-    if graph.owner is not None or header.training_info or (not header.functions and len(header.opset_import) < 2):
-        return
-    uncalled = {function_key(function): function for function in header.functions}
-    domains = {"", "ai.onnx"}
-    # Subgraphs are walked in the IR, since those in a node's protobuf are out of date.
-    pending = [node.proto for node in graph.walk()]
-    while pending:
-        proto = pending.pop()
-        domains.add(proto.domain)
-        if (function := uncalled.pop(callee_key(proto), None)) is not None:
-            pending += nested_protos(function)
-    imports = [entry.domain for entry in header.opset_import if entry.domain not in domains]
-    if len(imports) == len(header.opset_import):
-        imports.pop()  # a model has to import something
-    if uncalled or imports:
-        note = ", ".join([*(function.name for function in uncalled.values()), *imports])
-        yield Patch(graph, note).edit_header(lambda edited: _remove_from(edited, list(uncalled.values()), imports))
-
-
-def _remove_from(header: ModelProto, functions: Sequence[FunctionProto], domains: Collection[str]) -> None:
-    keys = {function_key(function) for function in functions}
-    for index in reversed(range(len(header.functions))):
-        if function_key(header.functions[index]) in keys:
-            del header.functions[index]
-    for index in reversed(range(len(header.opset_import))):
-        if header.opset_import[index].domain in domains:
-            del header.opset_import[index]
+    if graph.owner is None:
+        yield without_unused_imports(graph)
 
 
 REMOVE_DEAD = Pass(

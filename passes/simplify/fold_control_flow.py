@@ -1,0 +1,148 @@
+"""Replacing branches and loops whose course is known before the model runs with the nodes that would run."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from onnx import TensorProto
+
+from optimizer.graph import Graph, Node, Value
+from optimizer.graph.operands import known_integer
+from optimizer.graph.tensor import numpy_dtype
+from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
+from passes.simplify import containers
+from passes.simplify.sameness import Content, graph_key
+
+_REQUIRED_RANK = {"GRU": 3, "Gemm": 2, "LSTM": 3, "RNN": 3}
+_LOOKAHEAD = 200  # nodes after an If that are searched for a contradiction
+
+
+def _branch(node: Node, condition: int) -> Graph:
+    branch: Graph = node.attr("then_branch" if condition else "else_branch")
+    return branch
+
+
+def _replace_outputs(patch: Patch, node: Node, values: Sequence[Value]) -> Patch:
+    for old, new in zip(node.outputs, values, strict=True):
+        patch.replace(old, new)
+    return patch
+
+
+def _take_branch(node: Node, condition: int) -> Patch:
+    patch = Patch(node, f"takes the {'then' if condition else 'else'} branch")
+    return _replace_outputs(patch, node, patch.inline(_branch(node, condition)))
+
+
+@rule("If")
+def take_known_branch(node: Node) -> Patch | None:
+    """If(true, a, b) = a, and If(false, a, b) = b."""
+    condition = known_integer(node.input())
+    return None if condition is None else _take_branch(node, condition)
+
+
+@rule("If")
+def merge_equal_branches(node: Node) -> Patch | None:
+    """If(c, a, a) = a, for whole branches and for single outputs that they only pass on."""
+    then, otherwise = _branch(node, True), _branch(node, False)
+    if len(then.members) == len(otherwise.members) and graph_key(then, {}) == graph_key(otherwise, {}):
+        return _take_branch(node, True)
+    patch = Patch(node)
+    for output, *results in zip(node.outputs, then.outputs, otherwise.outputs, strict=True):
+        first, second = (copy.input() if (copy := value.made_by("Identity")) else value for value in results)
+        if first is second:
+            patch.replace(output, first)
+        elif first.const and second.const and first.graph is then and Content(first.const) == Content(second.const):
+            patch.replace(output, first.const)
+    return patch
+
+
+@graph_rule
+def drop_failing_branch(graph: Graph, context: Context[None]) -> Iterator[Patch | Refusal]:
+    """If(c, a, b) = a, where b gives a later node a rank that makes it fail.
+
+    PyTorch exports `squeeze` on a dynamic axis as such an If, and every rank after it is then unknown.
+    """
+    nodes = graph.nodes
+    for position, node in enumerate(nodes):
+        if node.op != "If" or not node.alive:
+            continue
+        pairs = zip(_branch(node, True).outputs, _branch(node, False).outputs, strict=True)
+        if any(None not in (a.rank, b.rank) and a.rank != b.rank for a, b in pairs):
+            later = nodes[position + 1 : position + 1 + _LOOKAHEAD]
+            working = [condition for condition in (True, False) if not _leads_to_failure(node, condition, later)]
+            if len(working) == 1:
+                yield _take_branch(node, working[0])
+
+
+def _leads_to_failure(node: Node, condition: bool, later: Sequence[Node]) -> bool:
+    """Follow one branch's results through a patch that is never applied, since a patch infers its nodes' shapes."""
+    trial = Patch(node)
+    supposed = dict(zip(node.outputs, trial.inline(_branch(node, condition)), strict=True))
+    pending = [each for each in reversed(later) if each.alive]
+    while pending:
+        reader = pending.pop()
+        inputs = [value and supposed.get(value, value) for value in reader.inputs]
+        if reader.op == "If" and inputs[0] and (taken := known_integer(inputs[0])) is not None:
+            results = trial.inline(_branch(reader, taken), captures=supposed)
+            supposed.update(zip(reader.outputs, results, strict=True))
+        elif inputs != reader.inputs and not reader.subgraphs:
+            supposed.update(zip(reader.outputs, trial.copy(reader, inputs).outputs, strict=True))
+    return any(
+        each.op in _REQUIRED_RANK and each.input().rank not in (None, _REQUIRED_RANK[each.op]) for each in trial.nodes
+    )
+
+
+@rule("Loop")
+def skip_empty_loop(node: Node) -> Patch | None:
+    """A Loop that never runs gives its initial values, and empty scan outputs."""
+    trips, condition = (None if value is None else known_integer(value) for value in node.inputs[:2])
+    if condition != 0 and (trips is None or trips > 0):
+        return None
+    patch = Patch(node)
+    initial = [node.input(index) for index in range(2, len(node.inputs))]
+    [body] = node.subgraphs
+    for index, output in enumerate(node.outputs):
+        if index < len(initial):
+            patch.replace(output, initial[index])
+        elif output.uses:
+            declared = body.output_infos[index + 1].type.tensor_type
+            is_static = declared.HasField("shape") and all(dim.dim_value > 0 for dim in declared.shape.dim)
+            require(is_static and declared.elem_type, "the shape of an empty scan output is up to the runtime")
+            shape = [0, *(dim.dim_value for dim in declared.shape.dim)]
+            patch.replace(output, np.empty(shape, numpy_dtype(declared.elem_type)))
+    return patch
+
+
+@rule("Loop")
+def inline_single_iteration(node: Node) -> Patch | None:
+    """A Loop that runs exactly once is its body."""
+    limit, start = node.inputs[:2]
+    [body] = node.subgraphs
+    trips = None if limit is None else known_integer(limit)
+    starts = (start is None or known_integer(start)) and (limit is None or (trips or 0) > 0)
+    stops = trips == 1 or (start is not None and known_integer(body.outputs[0]) == 0)
+    if not (starts and stops):
+        return None
+    patch = Patch(node)
+    counter_shape, flag_shape = ([1] * len(info.type.tensor_type.shape.dim) for info in list(body.inputs.values())[:2])
+    counter = patch.constant(np.zeros(counter_shape), TensorProto.INT64)
+    flag = patch.constant(np.ones(flag_shape), TensorProto.BOOL)
+    results = patch.inline(body, [counter, flag, *node.inputs[2:]])[1:]
+    carried = len(node.inputs) - 2
+    stacked = [patch.op("Unsqueeze", value, axes=[0]) for value in results[carried:]]
+    return _replace_outputs(patch, node, [*results[:carried], *stacked])
+
+
+FOLD_CONTROL_FLOW = Pass(
+    name="fold-control-flow",
+    summary="Resolve If, Loop, Sequence and Optional ops whose course is known before the model runs.",
+    rules=[
+        take_known_branch,
+        merge_equal_branches,
+        skip_empty_loop,
+        inline_single_iteration,
+        *containers.RULES,
+        drop_failing_branch,
+    ],
+    helps="On scripted PyTorch models, which test ranks and sizes at run time and pass lists of tensors around.",
+    example=("y = If(Equal(Size(Shape(x)), 2), then: Relu(x), else: Neg(x))", "y = Relu(x)"),
+)

@@ -1,0 +1,172 @@
+"""Replacing calls of a model's local functions with their bodies, so that every other rule can see the nodes."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+from optimizer.errors import ModelError
+from optimizer.graph import Graph, Model, Node
+from optimizer.graph.from_proto import graph_from_proto, subgraph_protos
+from optimizer.graph.schemas import find_schema
+from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, graph_rule, option, require
+from optimizer.sizes import format_size
+from passes.simplify.folding.budget import budget_of
+from passes.simplify.folding.regions import node_bytes
+from passes.simplify.functions import FunctionKey, callee_key, function_key, nested_protos, without_unused_imports
+
+_Functions = Mapping[FunctionKey, FunctionProto]
+_NAME_BYTES = 12  # the suffix of a generated name
+
+
+@dataclass(frozen=True)
+class Options:
+    max_growth: Size = option(
+        Size(0), "The bytes that inlining may add, if more than 2 KB or 0.5% of the weights.", minimum=0
+    )
+
+
+@graph_rule
+def inline_calls(graph: Graph, context: Context[Options]) -> Iterator[Patch | Refusal]:
+    """f(x) = the body of the local function f, with x for its inputs."""
+    model = graph.model
+    if graph.owner is not None or not model.header.functions:
+        return
+    # A runtime prefers its own op to a function of the same name.
+    functions = {
+        function_key(f): f for f in model.header.functions if not _schema_version(f.domain, f.name, model.opsets)
+    }
+    pending = [node for node in reversed(graph.walk()) if callee_key(node.proto) in functions]
+    if not pending:
+        return
+    growth, sites = _growth(pending, functions, model)
+    budget = budget_of(model)
+    fits = growth <= max(budget.allowance, context.options.max_growth)
+    budget.growth += growth * fits
+    while pending:
+        call = pending.pop()
+        if not call.alive or (key := callee_key(call.proto)) not in functions:
+            continue
+        try:
+            reason = f"inlining would add about {format_size(growth)}; pass -p inline-functions:max-growth={growth}"
+            require(fits or sites[key] == 1, reason)
+            if imports := _missing_imports(functions[key], functions, model):
+                yield Patch(call).edit_header(lambda header: _add_imports(header, imports))  # noqa: B023
+            patch = _inlined(call, functions[key])
+        except Refusal as refusal:
+            yield Refusal(refusal.reason, call)
+            continue
+        yield patch
+        for node in reversed(patch.nodes):
+            pending += [node, *(inner for subgraph in node.subgraphs for inner in subgraph.walk())]
+    yield without_unused_imports(graph)
+
+
+def _growth(calls: list[Node], functions: _Functions, model: Model) -> tuple[int, Counter[FunctionKey]]:
+    """About how many bytes inlining everything would add, and from how many places each function is called."""
+    callees = {
+        key: [callee for node in nested_protos(function) if (callee := callee_key(node)) in functions]
+        for key, function in functions.items()
+    }
+    try:
+        callers_first = list(TopologicalSorter(callees).static_order())[::-1]
+    except CycleError as error:
+        raise Refusal(f"the function '{error.args[1][0][1]}' calls itself") from None
+    copies = Counter(callee_key(call.proto) for call in calls)
+    sites = copies.copy()
+    growth = -sum(map(node_bytes, calls))
+    name_bytes = max(len(call.label) for call in calls) + _NAME_BYTES
+    for key in callers_first:
+        if copies[key]:
+            for callee in callees[key]:
+                copies[callee] += copies[key]
+                sites[callee] += 1
+            body = [node for node in functions[key].node if callee_key(node) not in functions]
+            names = sum(1 + len(node.input) + len(node.output) for node in body)
+            content = sum(len(node.op_type) + each.ByteSize() for node in body for each in node.attribute)
+            blobs = sum(_blob_bytes(each.t, model) for node in nested_protos(functions[key]) for each in node.attribute)
+            growth += copies[key] * (names * name_bytes + content + blobs) - functions[key].ByteSize() - blobs
+    return growth, sites
+
+
+def _blob_bytes(tensor: TensorProto, model: Model) -> int:
+    blob = model.blobs.find(tensor)
+    return blob.length if blob else 0
+
+
+def _schema_version(domain: str, op_type: str, opsets: Mapping[str, int]) -> int | None:
+    schema = find_schema(op_type, opsets.get(domain, 0), domain)
+    return schema.since_version if schema else None
+
+
+def _missing_imports(function: FunctionProto, functions: _Functions, model: Model) -> dict[str, int]:
+    """The opsets that the model must import for the body, whose ops must mean the same under the model's own."""
+    theirs = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in function.opset_import}
+    ours = model.opsets
+    missing = {}
+    for node in nested_protos(function):
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        if not ours.get(domain):
+            require(domain in theirs, f"its function imports no opset for {node.op_type}")
+            missing[domain] = theirs[domain]
+        elif theirs.get(domain, ours[domain]) != ours[domain] and callee_key(node) not in functions:
+            version = _schema_version(domain, node.op_type, theirs)
+            require(
+                version and version == _schema_version(domain, node.op_type, ours),
+                f"its function has {node.op_type} of opset {theirs[domain]}, and the model has opset {ours[domain]}",
+            )
+    return missing
+
+
+def _add_imports(header: ModelProto, imports: Mapping[str, int]) -> None:
+    for domain, version in imports.items():
+        header.opset_import.add(domain=domain, version=version)
+
+
+def _inlined(call: Node, function: FunctionProto) -> Patch:
+    require(not call.subgraphs, "it passes a subgraph to its function")
+    fits = len(call.inputs) <= len(function.input) and len(call.outputs) <= len(function.output)
+    require(fits, "it has more inputs or outputs than its function")
+    settings = {each.name: each for each in (*function.attribute_proto, *call.proto.attribute)}
+    proto = GraphProto(node=function.node)
+    for names, infos in ((function.input, proto.input), (function.output, proto.output)):
+        for name in names:
+            infos.add(name=name)
+    for node in proto.node:
+        _bind_attributes(node, settings)
+    try:
+        body = graph_from_proto(proto, call.model, None, {})
+    except ModelError as error:
+        raise Refusal(f"its function is not valid: {error}") from None
+    patch = Patch(call, function.name)
+    arguments = [call.optional_input(index) for index in range(len(function.input))]
+    for old, new in zip(call.outputs, patch.inline(body, arguments), strict=False):
+        require(new.graph is not body or not old.uses, "its function returns an input that it leaves out")
+        patch.replace(old, new)
+    return patch
+
+
+def _bind_attributes(node: NodeProto, settings: Mapping[str, AttributeProto]) -> None:
+    """Put the call's attributes where the body refers to them. One that the call lacks takes the op's default."""
+    for body in subgraph_protos(node):
+        for inner in body.node:
+            _bind_attributes(inner, settings)
+    for index, attribute in reversed(list(enumerate(node.attribute))):
+        if attribute.ref_attr_name in settings:
+            name = attribute.name
+            attribute.CopyFrom(settings[attribute.ref_attr_name])
+            attribute.name = name
+        elif attribute.ref_attr_name:
+            del node.attribute[index]
+
+
+INLINE_FUNCTIONS = Pass(
+    name="inline-functions",
+    summary="Replace calls of the model's own functions with their bodies.",
+    rules=[inline_calls],
+    options=Options,
+    helps="When an exporter kept modules as functions: no other rule looks inside one, and few runtimes load them.",
+    example=("y = local.Block(x), where Block(a) = Relu(Neg(a))", "y = Relu(Neg(x))"),
+)
