@@ -118,11 +118,15 @@ def structure(model):
 
 
 def run(model, feeds):
+    return open_session(model).run(None, feeds)
+
+
+def open_session(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def random_feeds(model, seed=0, smallest=2):
