@@ -2,7 +2,7 @@
 
 from optimizer.rewrite import Pass
 from passes.simplify.prelu import prelu_from_relus
-from passes.simplify.recognize import activations, normalizations, softmax
+from passes.simplify.recognize import activations, attention, normalizations, rotary, softmax
 
 RECOGNIZE_OPS = Pass(
     name="recognize-ops",
@@ -28,4 +28,25 @@ RECOGNIZE_OPS = Pass(
         "a finite result instead."
     ),
     example=("y = x * (1 + Erf(x / 1.4142135)) * 0.5", "y = Gelu(x)"),
+)
+
+RECOGNIZE_ATTENTION = Pass(
+    name="recognize-attention",
+    summary="Replace spelt-out attention and rotary embeddings with the Attention and RotaryEmbedding ops of opset 23.",
+    rules=[
+        rotary.rotary_from_rotated_copy,
+        rotary.rotary_from_rotated_pairs,
+        rotary.rotary_on_leading_features,
+        rotary.rotary_before_head_split,
+        attention.attention_from_softmax,
+        attention.absorb_into_attention,
+    ],
+    helps=(
+        "On transformers, with `--opset 23`. Fully masked rows give what they gave before. "
+        "onnxruntime's Attention rejects an empty batch or sequence, so skip this pass if the model is given those."
+    ),
+    example=(
+        "y = join_heads(Softmax(split_heads(q) @ split_heads(k)' / 8 + mask) @ split_heads(v))",
+        "y = Attention(q, k, v, mask)",
+    ),
 )

@@ -1,11 +1,13 @@
-"""What the recognition rules share: finding the two ends of a pattern, and the conditions on the op that replaces it."""
+"""What the recognition rules share: finding the ends of a pattern, and the conditions on the op that replaces it."""
 
+import math
 from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 
 from onnx import TensorProto
 
 from optimizer.graph import Node, Value
+from optimizer.graph.operands import known_shape
 from optimizer.graph.tensor import dtype_name
 from optimizer.rewrite import Patch, Refusal, require
 
@@ -60,7 +62,7 @@ def scaling(node: Node | None) -> tuple[Value, float] | None:
     if node is None or node.op not in ("Mul", "Div"):
         return None
     for index in (0, 1) if node.op == "Mul" else (0,):
-        if number := scalar(node.input(1 - index), node.input(index).rank):
+        if (number := scalar(node.input(1 - index), node.input(index).rank)) and math.isfinite(number):
             return node.input(index), number if node.op == "Mul" else 1 / number
     return None
 
@@ -106,3 +108,18 @@ def first_patch(attempts: Iterable[Callable[[], Patch | None]]) -> Patch | None:
 def patch_at(result: Value) -> Patch:
     assert result.producer is not None
     return Patch(result.producer)
+
+
+def expanded(patch: Patch, value: Value, last_axes: list[tuple[Value, int]]) -> Value:
+    """`value`, broadcast so that its last axes are as long as these axes of these tensors."""
+    wanted = tuple(known_shape(tensor)[axis] for tensor, axis in last_axes)
+    given = ((None,) * len(wanted) + (value.shape or ()))[-len(wanted) :]
+    if given == wanted:
+        return value
+    sizes = [
+        patch.constant([dim if isinstance(dim, int) else 1], TensorProto.INT64)
+        if isinstance(dim, int) or dim == own
+        else patch.op("Shape", tensor, start=axis, end=axis + 1 or None)
+        for (tensor, axis), dim, own in zip(last_axes, wanted, given, strict=True)
+    ]
+    return patch.op("Expand", value, patch.op("Concat", *sizes, axis=0))

@@ -67,7 +67,7 @@ def rms_normalization_from_moments(root: Node) -> Patch | None:
 
 @rule("InstanceNormalization")
 def group_normalization_from_instances(norm: Node) -> Patch | None:
-    """Reshape(InstanceNormalization(Reshape(x, [N, groups, -1]))) * scale + bias = GroupNormalization(x, scale, bias)"""
+    """Reshape(InstanceNormalization(Reshape(x, [N, G, -1]))) * scale + bias = GroupNormalization(x, scale, bias)"""
     split, join = norm.input().made_by("Reshape"), norm.output.only_reader
     if not (split and join and join.op == "Reshape" and norm.input().only_reader):
         return None

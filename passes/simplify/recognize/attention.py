@@ -1,0 +1,207 @@
+"""Scaled dot-product attention."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from onnx import TensorProto
+
+from optimizer.graph import Dim, Node, Shape, Value
+from optimizer.graph.dims import exact_quotient
+from optimizer.graph.operands import known_shape
+from optimizer.graph.traits import RESHAPES
+from optimizer.rewrite import Patch, Refusal, require, rule
+from passes.simplify.recognize.attention_masks import Mask, combined, keeping_masked_rows, require_usable
+from passes.simplify.recognize.attention_plan import HEADS_APART, HEADS_JOINED, Plan, best_plan
+from passes.simplify.recognize.layouts import View, make_layout
+from passes.simplify.recognize.matching import expanded, require_op, require_private, scalar, scaling
+
+_LONGEST_CHAIN = 10
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """`softcap * Tanh(product * scale / softcap)`, or just `product * scale`, under the masks."""
+
+    product: Node
+    values: list[Value]
+    """From the product to the input of Softmax."""
+    scale: float = 1.0
+    softcap: float | None = None
+    masks: list[Mask] = field(default_factory=list)
+
+
+@rule("Softmax")
+def attention_from_softmax(softmax: Node) -> Patch | None:
+    """Softmax(Q @ K' * scale + mask) @ V = Attention(Q, K, V, mask)"""
+    rank = softmax.input().rank
+    if rank not in (3, 4) or softmax.attr("axis") not in (-1, rank - 1):
+        return None
+    scores = _read_scores(softmax.input(), _LONGEST_CHAIN)
+    if scores is None or (weighing := _read_weights(softmax)) is None:
+        return None
+    mix, weights, is_guarded = weighing
+    query, keys, values = scores.product.input(0), scores.product.input(1), mix.input(1)
+    if not all(each.rank in (3, 4) for each in (query, keys, values)) or query.dtype != values.dtype:
+        return None
+    require_private(*scores.values)
+    for value in weights:
+        require(len(value.readers) == 1 + any(each.op == "IsNaN" for each in value.readers) * is_guarded, _SHARED)
+    require(softmax.graph is mix.graph is scores.product.graph, "its parts are in different graphs")
+    require_usable(scores.masks, query.dtype)
+    plans = [(plan, heads) for batch, heads in _head_splits(scores, mix) if (plan := _plan(scores, mix, batch, heads))]
+    if not plans:
+        raise Refusal("queries, keys and values are not known to agree in batch and heads; pass --input-shape or --dim")
+    require_op("Attention", query)
+    plan, heads = max(plans, key=lambda each: each[0].saving)
+    patch, mask = Patch(mix), None
+    if scores.masks:
+        mask = keeping_masked_rows(patch, combined(patch, scores.masks, heads, query.dtype), is_guarded)
+        mask = expanded(patch, mask, [(query, -2), (values, -2)])
+    precision = TensorProto.FLOAT if softmax.input().dtype != query.dtype else None
+    plan.emit(patch, scores.scale, [mask], softcap=scores.softcap, softmax_precision=precision)
+    return patch
+
+
+_SHARED = "its attention weights have another reader"
+
+
+@rule("Attention")
+def absorb_into_attention(node: Node) -> Patch | None:
+    """Attention takes over the splitting and repeating of heads, scales on Q and K, and appending to a cache."""
+    tensors = [node.input(0), node.input(1), node.input(2), node.output]
+    if (
+        len(node.inputs) > 6
+        or len(node.outputs) > 3
+        or node.input().dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16)
+    ):
+        return None
+    counts = [node.attr(name) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads", "q_num_heads")]
+    views = [view for each in zip(tensors, counts, strict=True) if (view := _operand_view(*each))]
+    if len(views) < 4:
+        return None
+    has_cache = any(node.inputs[4:]) or len(node.outputs) > 1
+    plan = best_plan(*views, has_cache=has_cache, may_cache=not has_cache and not node.attr("is_causal"))
+    head_size = views[0].size("d")
+    if plan is None or plan.saving <= 0 or not isinstance(head_size, int):
+        return None
+    patch = Patch(node)
+    attributes = {name: setting for name, setting in node.attrs.items() if name != "scale"}
+    scale = node.attr("scale", 1 / math.sqrt(head_size))
+    made = plan.emit(patch, scale, node.inputs[3:] or [None], len(node.outputs), **attributes)
+    for old, new in zip(node.outputs[1:], made.outputs[1:], strict=False):
+        patch.replace(old, new)
+    return patch
+
+
+def _operand_view(value: Value, heads: int | None) -> View | None:
+    match value.shape:
+        case (batch, int(count), length, size):
+            return View(value, make_layout(HEADS_APART, b=batch, h=count, s=length, d=size))
+        case (batch, length, int(width)) if heads and width % heads == 0:
+            return View(value, make_layout(HEADS_JOINED, b=batch, h=heads, s=length, d=width // heads))
+    return None
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether a node only regroups the batch and the heads, or changes between float16 and float32."""
+    if node.op not in RESHAPES and node.op != "Cast":
+        return False
+    source, result = node.input(), node.output
+    if node.op == "Cast":
+        return {source.dtype, result.dtype} == {TensorProto.FLOAT, TensorProto.FLOAT16}
+    return {source.rank, result.rank} <= {3, 4} and known_shape(source)[-2:] == known_shape(result)[-2:]
+
+
+def _read_scores(value: Value, depth: int) -> _Scores | None:
+    node = value.producer
+    if node is None or not depth or value.shape is None:
+        return None
+    if node.op == "MatMul":
+        return _Scores(node, [value])
+    found = _read_scaled(node, depth - 1) or _read_masked(node, depth - 1)
+    return found and replace(found, values=[*found.values, value])
+
+
+def _read_scaled(node: Node, depth: int) -> _Scores | None:
+    if _keeps_rows(node):
+        return _read_scores(node.input(), depth)
+    if not (scaled := scaling(node)) or scaled[1] < 0:
+        return None
+    source, factor = scaled
+    tanh = source.made_by("Tanh")
+    inner = _read_scores(tanh.input() if tanh else source, depth)
+    if inner is None or inner.masks or inner.softcap:
+        return None
+    if tanh:
+        return replace(inner, values=[*inner.values, source], scale=inner.scale * factor, softcap=factor)
+    return replace(inner, scale=inner.scale * factor)
+
+
+def _read_masked(node: Node, depth: int) -> _Scores | None:
+    for index, other in {"Add": ((0, 1), (1, 0)), "Where": ((1, 2), (2, 1))}.get(node.op, ()):
+        source = node.input(index)
+        fill = scalar(node.input(other), source.rank) if node.op == "Where" else None
+        if (node.op == "Add" or fill is not None) and (inner := _read_scores(source, depth)):
+            if source.dtype != inner.product.output.dtype:
+                return None
+            value = node.input(other if node.op == "Add" else 0)
+            return replace(inner, masks=[*inner.masks, Mask(value, known_shape(source), fill, index == 1)])
+    return None
+
+
+def _read_weights(softmax: Node) -> tuple[Node, list[Value], bool] | None:
+    """The MatMul that mixes the values, the weights on their way to it, and whether NaN among them is set to zero."""
+    weights, is_guarded = [softmax.output], False
+    while len(weights) < _LONGEST_CHAIN:
+        value = weights[-1]
+        for reader in value.readers:
+            if reader.op == "MatMul" and reader.input(0) is value is not reader.input(1):
+                return reader, weights, is_guarded
+            if _keeps_rows(reader) or _is_guard(reader, value):
+                is_guarded |= reader.op == "Where"
+                weights.append(reader.output)
+                break
+        else:
+            break
+    return None
+
+
+def _is_guard(node: Node, weights: Value) -> bool:
+    if node.op != "Where" or node.input(2) is not weights or scalar(node.input(1), weights.rank) != 0:
+        return False
+    test = node.input(0).made_by("IsNaN")
+    return test is not None and test.input() is weights and test.output.only_reader is node
+
+
+def _head_splits(scores: _Scores, mix: Node) -> list[tuple[Dim, int]]:
+    """The ways to read the leading axes of the scores as a batch and a number of heads."""
+    shapes = [known_shape(value) for value in (*scores.values, mix.output)]
+    if apart := {shape[:2] for shape in shapes if len(shape) == 4}:
+        batch, heads = apart.pop()
+        return [(batch, heads)] if not apart and isinstance(heads, int) else []
+    counts, value = [1], scores.product.input()
+    while len(counts) < 4 * _LONGEST_CHAIN and (node := value.made_by("Div", "Mul", "Transpose", *RESHAPES)):
+        value = (scaling(node) or (node.input(),))[0]
+        counts += [dim for dim in value.shape or () if isinstance(dim, int)] or [1]
+    # Heads that were never an axis of their own still show in the width of a projection.
+    size = known_shape(scores.product.input())[-1]
+    counts += [count // size for count in counts if isinstance(size, int) and size and count % size == 0]
+    splits = [(exact_quotient(shapes[0][0], heads), heads) for heads in dict.fromkeys(counts)]
+    return [(batch, heads) for batch, heads in splits if batch is not None]
+
+
+def _plan(scores: _Scores, mix: Node, batch: Dim, heads: int) -> Plan | None:
+    def view(value: Value, last_axes: str, may_share: bool = False) -> View | None:
+        shape: Shape = known_shape(value)
+        sizes = dict(zip(last_axes.split(), shape[-2:], strict=True))
+        if shape[:-2] == (batch * heads,):
+            return View(value, make_layout(f"bh {last_axes}", b=batch, h=heads, **sizes))
+        if shape[:-2] == (batch, heads) or (may_share and shape[:-2] == (batch, 1)):
+            return View(value, make_layout(f"b h {last_axes}", b=batch, h=shape[1], **sizes))
+        return None
+
+    query, result = view(scores.product.input(0), "s d"), view(mix.output, "s d")
+    key, value = view(scores.product.input(1), "d s", may_share=True), view(mix.input(1), "s d", may_share=True)
+    if not (query and key and value and result) or any(0 in known_shape(each.value) for each in (query, key, value)):
+        return None
+    return best_plan(query, key, value, result, has_cache=False, may_cache=False)

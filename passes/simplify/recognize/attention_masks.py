@@ -1,0 +1,117 @@
+"""Turning the masks on attention scores into the one that the op takes.
+
+The op answers a row whose every position is masked with zeros. onnxruntime takes the lowest finite number for a mask
+too, where Softmax would weigh such a row evenly, and it broadcasts a mask over the batch and the heads only.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from optimizer.graph import Shape, Value
+from optimizer.graph.tensor import numpy_dtype
+from optimizer.graph.traits import RESHAPES
+from optimizer.rewrite import Patch, require
+from passes.simplify.facts import broadcasts_into, uniform_value
+from passes.simplify.recognize.matching import scalar
+
+_SELECTIONS = RESHAPES | {"Cast", "Expand", "Gather", "Identity", "Slice", "Tile", "Transpose"}
+_ABSORBING = -1e30
+"""Adding a float32 score to a number this low leaves it as it is."""
+
+
+class Mask(NamedTuple):
+    """A tensor that is added to the scores or, if `fill` is set, a condition that tells where they are kept."""
+
+    value: Value
+    scores: Shape
+    fill: float | None = None
+    keeps_where: bool = True
+
+
+def require_usable(masks: list[Mask], dtype: int) -> None:
+    for mask in masks:
+        # A mask that is wider than the keys cannot be: the weights would not fit the values.
+        shape = mask.value.shape
+        fits = shape is not None and broadcasts_into(shape[:-1], mask.scores[:-1])
+        require(fits, f"its mask '{mask.value.name}' is not known to fit the scores; pass --input-shape or --dim")
+        if mask.fill is not None:
+            limit = -math.inf if dtype == TensorProto.FLOAT16 else -1e9 if len(masks) == 1 else _ABSORBING
+            require(mask.fill <= limit, f"masked scores are set to {mask.fill:g}, which adding a mask cannot reproduce")
+
+
+def combined(patch: Patch, masks: list[Mask], heads: int, dtype: int) -> Value:
+    """One tensor to add to scores of shape [batch, heads, queries, keys]."""
+    total: Value | None = None
+    for mask in masks:
+        value = _with_heads_apart(patch, mask, heads)
+        if mask.fill is None:
+            total = patch.op("Add", total, value) if total else value
+        else:
+            branches = total or patch.constant(0, dtype), patch.constant(min(mask.fill, _ABSORBING), dtype)
+            total = patch.op("Where", value, *(branches if mask.keeps_where else branches[::-1]))
+    assert total is not None
+    return total
+
+
+def _with_heads_apart(patch: Patch, mask: Mask, heads: int) -> Value:
+    shape = mask.value.shape or ()
+    if len(mask.scores) == 4 or len(shape) < 3 or shape[0] == 1:
+        return mask.value
+    value = patch.op("Unsqueeze", mask.value, axes=[1])
+    return value if heads == 1 else patch.op("Reshape", value, shape=[-1, heads, 0, 0])
+
+
+def keeping_masked_rows(patch: Patch, mask: Value, is_guarded: bool) -> Value:
+    """A mask under which a fully masked row gives what it gave before: an even mix, NaN or, if guarded, zeros."""
+    dtype = mask.dtype
+    lowest = np.finfo(numpy_dtype(dtype)).min
+    above = np.nextafter(lowest, lowest.dtype.type(0))
+    if mask.const is not None and (np.atleast_1d(mask.const.array()).max(axis=-1) > lowest).all():
+        return mask
+    if dtype == TensorProto.FLOAT16:
+        # No float16 mask is low enough to absorb a score, but it would round it away. Softmax ignores a shift.
+        peak = patch.op("ReduceMax", mask, axes=[-1])
+        return patch.op("Sub", mask, patch.op("Max", peak, np.array(lowest)) if is_guarded else peak)
+    low = _bounds(mask, 12)[0]
+    if low > float(lowest):
+        return mask
+    if (choice := mask.made_by("Where")) and (is_guarded or low > -math.inf):
+        numbers = [scalar(choice.input(index), choice.input().rank) for index in (1, 2)]
+        if None not in numbers:
+            lifted = [np.array(above if number == lowest else number, lowest.dtype) for number in numbers]
+            return patch.op("Where", choice.input(), *lifted) if lowest in numbers else mask
+    if low == float(lowest):
+        return patch.op("Max", mask, np.array(above))
+    if is_guarded:
+        return patch.op("Where", patch.op("Equal", mask, np.array(lowest)), np.array(above), mask)
+    # This adds nothing to an ordinary row, one step to a row of the lowest number, and NaN to a row of -inf.
+    peak = patch.op("ReduceMax", mask, axes=[-1])
+    return patch.op("Add", mask, patch.op("Sub", patch.op("Max", peak, np.array(above)), peak))
+
+
+def _bounds(value: Value, depth: int) -> tuple[float, float]:
+    """Limits on the elements of a tensor."""
+    if value.const is not None and value.const.size:
+        array = value.const.array()
+        return float(array.min()), float(array.max())
+    if value.dtype == TensorProto.BOOL:
+        return 0.0, 1.0
+    if value.dtype and numpy_dtype(value.dtype).kind in "iu":
+        return -(2.0**64), 2.0**64
+    node = value.producer
+    if node and depth and value.dtype == TensorProto.FLOAT:
+        if node.op in _SELECTIONS:
+            return _bounds(node.input(), depth - 1)
+        if node.op == "ConstantOfShape":
+            return uniform_value(value), uniform_value(value)
+        if node.op in ("Add", "Mul", "Sub", "Where"):
+            left, right = (_bounds(node.input(index), depth - 3 if depth > 3 else 0) for index in (-2, -1))
+            if node.op == "Where":
+                return min(left[0], right[0]), max(left[1], right[1])
+            ends = [{"Add": a + b, "Mul": a * b, "Sub": a - b}[node.op] for a in left for b in right]
+            if all(abs(end) <= float(np.finfo(np.float32).max) for end in ends):
+                return float(np.float32(min(ends))), float(np.float32(max(ends)))
+    return -math.inf, math.inf
