@@ -1,11 +1,11 @@
 """Whether the original itself turns rounding errors into differences as large as those seen."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from optimizer.graph import Model, Value
 from optimizer.verify.audit import Audit, rounding_error
 from optimizer.verify.baseline import Trial
-from optimizer.verify.closeness import END_TO_END, Difference, is_float, measure
+from optimizer.verify.closeness import END_TO_END, Difference, is_float, measure, worst
 from optimizer.verify.interpreter import Failure
 from optimizer.verify.wiring import Wiring, as_it_was
 
@@ -30,7 +30,14 @@ def output_differences(
     }
 
 
-def rounding_explains(audit: Audit, model: Model, trial: Trial, places: Iterable[Value]) -> bool:
+def first_unexplained(audit: Audit, model: Model, failing: list[Trial], places: Sequence[Value]) -> Trial | None:
+    """The first trial whose differences rounding does not account for. Of those that are alike, the worst decides."""
+    by_size = sorted(failing, key=lambda trial: worst(trial.differences.values()).relative)
+    kinds = {tuple((each.agrees, each.unlike) for each in trial.differences.values()): trial for trial in by_size}
+    return next((trial for trial in kinds.values() if not _rounding_explains(audit, model, trial, places)), None)
+
+
+def _rounding_explains(audit: Audit, model: Model, trial: Trial, places: Sequence[Value]) -> bool:
     """Put errors no larger than rounding into the original, at its inputs and at some of `places`, and watch it move.
 
     This excuses nothing by itself. It is asked only once every change has been confirmed on its own.

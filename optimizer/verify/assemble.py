@@ -9,6 +9,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, TypeProto, helper
 
 from optimizer.graph import Graph, Model, Node, Tensor, Value
+from optimizer.graph.blobs import BlobTable
 from optimizer.graph.from_proto import subgraph_protos, without
 from optimizer.graph.tensor import onnx_dtype
 from optimizer.graph.to_proto import Skeleton
@@ -113,4 +114,4 @@ def header_for(original: Skeleton, model: Model) -> Skeleton:
     opsets = {entry.domain: entry.version for entry in original.proto.opset_import if entry.domain != "ai.onnx"}
     header.opset_import.extend(helper.make_opsetid(*entry) for entry in (opsets | model.opsets).items())
     header.ir_version = max(header.ir_version, model.ir_version, 4)  # initializers need not be inputs from 4 on
-    return Skeleton(header, original.blobs)
+    return Skeleton(header, original.blobs if header.functions else BlobTable())

@@ -45,7 +45,7 @@ class Audit:
         self._wiring = wiring
 
     def check(self, indices: Sequence[int], probe: Probe, strict: bool = False) -> Mismatch | None:
-        """The first of these claims that is wrong. With `strict`, dropping an op must leave even tiny elements alone."""
+        """The first of these claims that is wrong. With `strict`, a dropped op must not matter to tiny elements."""
         suspects = self._compare(indices, probe, strict=strict)
         for index, difference in sorted(suspects.items()):
             if self._is_ill_conditioned(self.claims[index], probe, difference):
@@ -54,11 +54,11 @@ class Audit:
                 return Mismatch(self.claims[index], probe, str(difference))
         return None
 
-    def settle(self, indices: Sequence[int]) -> Mismatch | None:
+    def settle(self, indices: Sequence[int], done: Probe | None = None) -> Mismatch | None:
         """Check claims on the inputs of every run, then search for inputs that reach those still unconfirmed."""
         probes = [run.probe for run in self._baseline.runs] or list(self._first_choices())
         for probe in probes:
-            if mismatch := self.check(indices, probe):
+            if probe is not done and (mismatch := self.check(indices, probe)):
                 return mismatch
         further = self._baseline.prober.attempts(0, "plain", [probe.sizes for probe in probes])
         timid = self._baseline.prober.attempts(1, "timid", [])

@@ -161,7 +161,7 @@ class Baseline:
     def _search(self) -> None:
         for turn, style in self.prober.turns():
             known = [run.probe.sizes for run in self.runs]
-            self._keep_first(self.prober.attempts(turn, style, known), _LATER_ATTEMPTS if known else _FIRST_ATTEMPTS)
+            self._keep_first(self.prober.attempts(turn, style, known), _LATER_ATTEMPTS if turn else _FIRST_ATTEMPTS)
             if self.runs and self._one_is_enough:
                 return
         if not self.runs:

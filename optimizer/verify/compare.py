@@ -6,7 +6,7 @@ from optimizer.graph import Graph, Model, Value
 from optimizer.graph.to_proto import Skeleton
 from optimizer.io.load import build_model
 from optimizer.runtime.child import CrashError, HangError
-from optimizer.verify.amplification import rounding_explains
+from optimizer.verify.amplification import first_unexplained
 from optimizer.verify.assemble import header_for
 from optimizer.verify.audit import Audit, Mismatch
 from optimizer.verify.baseline import Baseline, Trial, brief
@@ -104,14 +104,13 @@ class _Comparison:
         mismatch = audit.check(everything, trial.run.probe)
         message = f"the second model {trial}" + (f"; {self._note(mismatch)}" if mismatch else "")
         places = [value for node in self._first.graph.nodes for value in node.outputs]
-        if not trial.error and not settings.has_tolerance and not (mismatch and mismatch.claim.old.is_output):
-            if all(rounding_explains(audit, self._first, each, places) for each in failing):
-                remark = "the first model moves as much when it is rounded differently"
-                if self._is_alike and not (mismatch or audit.settle(everything) or audit.unconfirmed(everything)):
-                    report.note_amplification()
-                    return report.conclude("passed", f"tensors of the same name agree one by one, and {remark}")
-                if not mismatch:
-                    return report.conclude("inconclusive", f"{message}, but {remark}; pass --rtol to set a limit")
+        may_be_rounding = not (mismatch or trial.error or settings.has_tolerance)
+        if may_be_rounding and not first_unexplained(audit, self._first, failing, places):
+            remark = "the first model moves as much when it is rounded differently"
+            if not self._is_alike or audit.settle(everything, done=trial.run.probe) or audit.unconfirmed(everything):
+                return report.conclude("inconclusive", f"{message}, but {remark}; pass --rtol to set a limit")
+            report.note_amplification()
+            return report.conclude("passed", f"tensors of the same name agree one by one, and {remark}")
         report.failing_inputs = save_feeds(trial.run.probe.feeds, settings.failure_path)
         saved = f". The inputs are saved in {report.failing_inputs}" if report.failing_inputs else ""
         return report.conclude("failed", message + saved)

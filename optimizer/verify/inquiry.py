@@ -10,7 +10,7 @@ from optimizer.graph.from_proto import model_from_proto
 from optimizer.graph.to_proto import Skeleton
 from optimizer.rewrite.driver import Rewrite
 from optimizer.runtime.child import CrashError, HangError
-from optimizer.verify.amplification import output_differences, rounding_explains
+from optimizer.verify.amplification import first_unexplained, output_differences
 from optimizer.verify.assemble import header_for
 from optimizer.verify.audit import Audit, Mismatch
 from optimizer.verify.baseline import Baseline, Trial, brief
@@ -72,7 +72,9 @@ class Inquiry:
             mismatch = self._audit.check(everything, failing[-1].run.probe, strict=True)
         elif trials and len(blind) < len(everything) and (violation or self._deserves_a_closer_look(trials)):
             mismatch = self._audit.check(sorted(set(everything) - set(blind)), trials[0].run.probe)
-        if mismatch := mismatch or (self._audit.settle(blind) if blind else None):
+        if blind and not mismatch:
+            mismatch = self._audit.settle(blind, done=failing[-1].run.probe if failing else None)
+        if mismatch:
             return self._convict(mismatch, failing)
         if violation:
             return self._reject_invalid(violation)
@@ -143,16 +145,14 @@ class Inquiry:
         """The outputs differ, yet no rewrite is wrong on its own."""
         if isinstance(failing[-1].error, CrashError):
             return self._give_up(f"{failing[-1].error} on it, though not on the original")
-        trial = max(failing, key=lambda each: (bool(each.error), *(d.unlike for d in each.differences.values())))
+        if failing[-1].error or self._baseline.settings.has_tolerance:
+            return self._bisect(failing[-1])
+        self._progress("measuring the effect of rounding")
         places = [self._history.anchors.original(old) for rewrite in self._log for old, _ in rewrite.replaced]
-        if not trial.error and not self._baseline.settings.has_tolerance:
-            self._progress("measuring the effect of rounding")
-            unexplained = (each for each in failing if not rounding_explains(self._audit, self._model, each, places))
-            if (first := next(unexplained, None)) is None:
-                self._report.note_amplification()
-                return self._conclude("; the outputs move as much when the original is rounded differently")
-            trial = first
-        return self._bisect(trial)
+        if trial := first_unexplained(self._audit, self._model, failing, places):
+            return self._bisect(trial)
+        self._report.note_amplification()
+        return self._conclude("; the outputs move as much when the original is rounded differently")
 
     def _bisect(self, trial: Trial) -> Verification:
         def differs(number: int) -> bool:
@@ -203,8 +203,8 @@ class Inquiry:
         if coverage.uncovered:
             first = coverage.uncovered[0]
             return self._give_up(
-                f"{counted(len(coverage.uncovered), 'rewrite')} could not be checked, the first by rule {first['rule']} "
-                f"at '{first['node']}', because {first['reason']}",
+                f"{counted(len(coverage.uncovered), 'rewrite')} could not be checked, "
+                f"the first by rule {first['rule']} at '{first['node']}', because {first['reason']}",
                 list(dict.fromkeys(each["rule"] for each in coverage.uncovered)),
             )
         ways = {"proven": coverage.proven, "checked locally": coverage.local, "checked end to end": coverage.end_to_end}

@@ -20,7 +20,7 @@ from optimizer.verify.sizes import Sizes, SizeSearch
 from optimizer.verify.values import Source, Style, steering_values
 
 MAX_INPUT_ELEMENTS = 1 << 29
-_CHEAP_WORK = 60_000_000
+_CHEAP_WORK = 40_000_000
 _MAX_OVERRIDDEN_BYTES = 64 << 20
 _STYLES: tuple[Style, ...] = ("plain", "wide", "fine", "plain")
 _SHAPES_FOR_UNKNOWN_RANK = ((2, 5), (1, 3, 8, 8), (3, 4, 6), (7,))
@@ -77,7 +77,7 @@ class Prober:
         flags = [2 for each in self._inputs if each.value.dtype == TensorProto.BOOL]
         reaches_further = any(abs(number) > 1 for number in self._thresholds)
         if self.is_cheap:
-            count = 4 if self._search.is_dynamic else 3
+            count = 4 if self._search.has_lengths else 3
         else:
             count = 2 if self._search.is_dynamic or reaches_further else 1
         styles = itertools.cycle(_STYLES if self.is_cheap or reaches_further else _STYLES[:1])
@@ -85,7 +85,7 @@ class Prober:
 
     def attempts(self, turn: int, style: Style, known: list[Sizes]) -> Iterator[Probe]:
         """Inputs to try until one set runs. Sizes that are `known` to work come after a few new ones."""
-        fresh = (sizes for sizes in self._search.candidates(turn, self._pinned) if sizes not in known)
+        fresh = (sizes for sizes in self._search.candidates(turn, self._pinned) if turn > 1 or sizes not in known)
         has_integers = any(not is_float(each.value.dtype) for each in self._inputs)
         nearby = [self._search.nearby(sizes, self._pinned) for sizes in known[:1]]
         for index, sizes in enumerate(itertools.chain(itertools.islice(fresh, 3), *nearby, known[:1], fresh)):
@@ -98,7 +98,7 @@ class Prober:
 
     def extras(self, probe: Probe) -> Iterator[Probe]:
         """Variants of inputs that ran, which are worth one try each."""
-        if self._longest_slice and self._search.is_dynamic:
+        if self._longest_slice and self._search.has_lengths:
             sizes = self._search.stretched(probe.sizes, self._longest_slice + 3, self._pinned)
             if sizes != probe.sizes and self._search.work(sizes) < _CHEAP_WORK:
                 yield from self._drawn(sizes, "plain", 0)

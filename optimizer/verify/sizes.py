@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from optimizer.graph import Dim, Node, Shape, Value
@@ -15,7 +16,10 @@ Sizes: TypeAlias = dict[str, int]
 _WINDOWED = POOLS | {"Conv", "ConvInteger", "QLinearConv", "SpaceToDepth", "STFT"}
 _BATCHES = (2, 1, 1, 3)
 _LENGTHS = ((7, 5, 9, 11, 6), (12, 4, 3, 8, 10), (1, 1, 1, 1, 1), (17, 19, 13, 2, 23))
+_SHORT_LENGTHS = ((4, 3, 5), (3, 5, 2), (1, 1, 1), (6, 2, 3))
+_HEAVY_WORK = 250_000_000
 _LADDER = (32, 64, 48, 256, 512, 128, 224, 16, 8, 4, 1024, 4096, 16000, 3, 2, 1)
+_SCANNED = (*range(2, 600), *range(640, 4097, 64), 16000)
 _FAR = 1 << 14
 _ASSUMED_SIZE = 200
 """Of a dimension that depends on data, in the estimate of work."""
@@ -29,7 +33,9 @@ class _Equation(NamedTuple):
 
     def holds(self, sizes: Sizes) -> bool:
         left = evaluate(self.left, sizes)
-        return left is not None and left > 0 and (left == evaluate(self.right, sizes) or self.broadcasts and left == 1)
+        return (
+            left is not None and left > 0 and (left == evaluate(self.right, sizes) or (self.broadcasts and left == 1))
+        )
 
 
 class SizeSearch:
@@ -51,10 +57,19 @@ class SizeSearch:
         self._fixed_cost = 5000 * len(nodes)
         for node in nodes:
             self._note_cost(node)
+        self._totals = {name: dim for name, dim in _totals(inputs, nodes).items() if name not in self._strides}
+        self._lengths: tuple[tuple[int, ...], ...] = _LENGTHS
+        if self.work(next(self._guesses(0))) > _HEAVY_WORK:
+            self._lengths = _SHORT_LENGTHS
 
     @property
     def is_dynamic(self) -> bool:
         return bool(self._names)
+
+    @property
+    def has_lengths(self) -> bool:
+        """Whether any size but a batch's is dynamic."""
+        return not self._batches.issuperset(self._names)
 
     def work(self, sizes: Sizes) -> int:
         """A rough count of the nanoseconds that one run takes. Unlike a clock, it is the same every time."""
@@ -67,10 +82,14 @@ class SizeSearch:
         """Sizes to try, the most promising first. Each `turn` starts from other ones."""
         free = [name for name in self._names if name not in pinned]
         seen: list[Sizes] = []
+        guessed: list[Sizes] = []
         doubtful = []
-        for guess in self._guesses(turn):
-            sizes = self._repaired({**guess, **pinned}, free) if len(seen) < 4 else {**guess, **pinned}
-            if sizes not in seen:
+        for index, guess in enumerate(self._guesses(turn)):
+            if guess in guessed:
+                continue
+            guessed.append(guess)
+            sizes = self._repaired({**guess, **pinned}, free) if index < 5 else {**guess, **pinned}
+            if sizes not in seen and (not seen or self.work(sizes) < 4 * self.work(seen[0]) + 8 * _HEAVY_WORK):
                 seen.append(sizes)
                 if self._broken(sizes):
                     doubtful.append(sizes)
@@ -97,7 +116,7 @@ class SizeSearch:
     def _guesses(self, turn: int) -> Iterator[Sizes]:
         turn %= len(_BATCHES)
         batch = _BATCHES[turn]
-        lengths = dict(zip((n for n in self._names if n not in self._batches), itertools.cycle(_LENGTHS[turn])))
+        lengths = dict(zip((n for n in self._names if n not in self._batches), itertools.cycle(self._lengths[turn])))
 
         def guess(batch: int, others: Mapping[str, int]) -> Sizes:
             return {name: others.get(name, batch) for name in self._names}
@@ -111,14 +130,19 @@ class SizeSearch:
             uneven = guess(batch, lengths | {name: size + 3 for name, size in multiples.items()})
             if not self._broken(uneven):
                 yield uneven
-        yield guess(batch, lengths | multiples)
-        yield guess(1 if batch > 1 else 2, lengths | multiples)
+        usual = lengths | multiples
+        totals = {name: evaluate(dim, guess(batch, usual)) or 1 for name, dim in self._totals.items()}
+        for first in (batch, 1 if batch > 1 else 2):
+            yield guess(first, usual | totals)
+            yield guess(first, usual)
+        for name in list(lengths)[:4]:
+            yield guess(batch, usual | {name: sum(usual.values()) - usual[name] or usual[name]})
         long_ones = [name for name in lengths if name in self._strides or name in self._last]
         for size in _LADDER:
             for first in (batch, 1):
                 yield guess(first, dict.fromkeys(long_ones, size))
             yield guess(batch, dict.fromkeys(lengths, size))
-        for size in _LADDER:
+        for size in _LADDER if turn == 0 else ():
             yield dict.fromkeys(self._names, size if size <= 256 else 1)
 
     def _broken(self, sizes: Sizes) -> list[_Equation]:
@@ -149,10 +173,15 @@ def _mend(equation: _Equation, sizes: Sizes, free: list[str]) -> Iterator[Sizes]
     involved = {*symbols(equation.left), *symbols(equation.right)}
     names = [name for name in reversed(free) if name in involved]
     groups = [[name] for name in names] + ([names] if len(names) > 1 else [])
-    for numbers in ((*range(2, 600), *range(640, 4097, 64), 16000), (1,)):
+    for numbers in (_SCANNED, (1,)):
         for group in groups:
-            trials = (sizes | dict.fromkeys(group, number) for number in numbers)
+            nearest = sorted(numbers, key=partial(_distance, sizes[group[0]]))
+            trials = (sizes | dict.fromkeys(group, number) for number in nearest)
             yield from itertools.islice(filter(equation.holds, trials), 3)
+
+
+def _distance(size: int, other: int) -> float:
+    return max(other / max(size, 1), size / other)
 
 
 def _is_open(*dims: Dim) -> bool:
@@ -166,7 +195,9 @@ def _equations(node: Node) -> Iterator[_Equation]:
     shapes = [value.shape for value in node.inputs if value is not None and value.shape is not None]
     if node.op in BROADCASTING:
         for shape in shapes:
-            yield from (_Equation(a, b, True) for a, b in zip(shape[::-1], result[::-1], strict=False) if a != b)
+            yield from (
+                _Equation(a, b, True) for a, b in zip(shape[::-1], result[::-1], strict=False) if a not in (b, 1)
+            )
     elif node.op == "Concat" and result:
         joined = node.attr("axis", 1) % len(result)
         for shape in shapes:
@@ -179,6 +210,15 @@ def _equations(node: Node) -> Iterator[_Equation]:
         yield _Equation(shapes[0][0 if node.attr("transA") else -1], shapes[1][-1 if node.attr("transB") else -2])
     elif node.op in _WINDOWED:
         yield from (_Equation(dim, dim) for dim in result)
+
+
+def _totals(inputs: list[Value], nodes: list[Node]) -> dict[str, Dim]:
+    """A mask often spans what the graph joins, such as past and present tokens, with no shape to say so."""
+    joined = (node.output.shape for node in nodes if node.op == "Concat")
+    sums = (dim for shape in joined for dim in shape or () if isinstance(dim, Expr) and len(dim.terms) > 1)
+    total = next((dim for dim in sums if not depends_on_data(dim)), None)
+    lasts = (name for value in inputs if value.shape and len(value.shape) > 1 for name in symbols(value.shape[-1]))
+    return {} if total is None else {name: total for name in lasts if name not in symbols(total)}
 
 
 def _strides(nodes: list[Node], names: list[str]) -> Sizes:
