@@ -1,0 +1,97 @@
+"""Making the many small nodes of a tiled graph, with short names and shared constants."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from optimizer.graph import Node, Tensor, Value
+from optimizer.graph.operands import MOVED_ATTRIBUTES, fixed_shape
+from optimizer.rewrite import Patch
+
+_GATED_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT8, TensorProto.UINT8)
+
+
+class Rows(NamedTuple):
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+class Builder:
+    def __init__(self, patch: Patch) -> None:
+        self.patch = patch
+        self.opset = patch.graph.model.opset
+        self.suffix = ""
+        """Follows the op type in the names of new nodes."""
+        self._integers: dict[tuple[int, ...], Value] = {}
+        self._weights: dict[tuple[Value, int, Rows], Value] = {}
+
+    def integers(self, items: Sequence[int]) -> Value:
+        key = tuple(items)
+        if key not in self._integers:
+            self._integers[key] = self.patch.constant(key, TensorProto.INT64)
+        return self._integers[key]
+
+    def node(self, op: str, *inputs: Value, outputs: int = 1, **attributes: Any) -> Node:
+        return self.patch.node(op, *inputs, outputs=outputs, name=op + self.suffix, **self._shared(op, attributes))
+
+    def op(self, op: str, *inputs: Value, **attributes: Any) -> Value:
+        return self.node(op, *inputs, **attributes).output
+
+    def copy(self, node: Node, inputs: Sequence[Value | None], **attributes: Any) -> list[Value]:
+        return self.patch.copy(node, inputs, node.op + self.suffix, **self._shared(node.op, attributes)).outputs
+
+    def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
+
+    def slice(self, value: Value, axis: int, rows: Rows) -> Value:
+        if rows.length == fixed_shape(value)[axis]:
+            return value
+        if value.const is None:
+            return self.op("Slice", value, starts=[rows.start], ends=[rows.stop], axes=[axis])
+        key = value, axis, rows
+        if key not in self._weights:
+            self._weights[key] = self.patch.constant(_part(value.const, axis, rows))
+        return self._weights[key]
+
+    def token(self, values: Sequence[Value]) -> Value:
+        """A scalar that exists only once all the values do. What it holds does not matter."""
+        total = None
+        for value in values:
+            rank = len(fixed_shape(value))
+            corner = self.op("Slice", value, starts=[0] * rank, ends=[1] * rank) if rank else value
+            corner = self._cast(corner, TensorProto.FLOAT)
+            total = corner if total is None else self.op("Add", total, corner)
+        assert total is not None
+        return self.op("Reshape", total, shape=[])
+
+    def slice_after(self, token: Value, value: Value, axis: int, rows: Rows) -> Value:
+        """A slice that no runtime can take before `token` exists: a Pad that only crops, and so never uses its filler."""
+        if self.opset < 11 or value.dtype not in _GATED_TYPES or value.const is not None:
+            return self.slice(value, axis, rows)
+        shape = fixed_shape(value)
+        pads = [0] * 2 * len(shape)
+        pads[axis], pads[len(shape) + axis] = -rows.start, rows.stop - shape[axis]
+        return self.op("Pad", value, pads=pads, constant_value=self._cast(token, value.dtype))
+
+    def _cast(self, value: Value, dtype: int) -> Value:
+        return value if value.dtype == dtype else self.op("Cast", value, to=dtype)
+
+    def _shared(self, op: str, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Lists that this opset takes as inputs become constants that all tiles share."""
+        moved = MOVED_ATTRIBUTES.get(op, {})
+        return {
+            name: self.integers(setting)
+            if isinstance(setting, list) and name in moved and self.opset >= moved[name].since
+            else setting
+            for name, setting in attributes.items()
+        }
+
+
+def _part(tensor: Tensor, axis: int, rows: Rows) -> Tensor:
+    return tensor.rows(*rows) if axis == 0 else Tensor.from_array(np.take(tensor.array(), range(*rows), axis))

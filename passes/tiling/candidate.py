@@ -1,0 +1,125 @@
+"""A region that the search considers: the memory that it needs around its tiles, and the tiles that fit."""
+
+import math
+from fractions import Fraction
+from functools import cached_property
+from typing import TypeAlias
+
+from optimizer.graph import Value
+from passes.tiling.estimate import Estimate
+from passes.tiling.recompute import with_recomputation
+from passes.tiling.region import Region
+from passes.tiling.timeline import is_outermost
+
+InPieces: TypeAlias = frozenset[tuple[Value, int]]
+"""The results of earlier regions that are yet to be joined, and the axis of each."""
+
+_FINEST_DIVISION = 8
+
+
+class Candidate:
+    def __init__(self, region: Region, max_tiles: int) -> None:
+        self.region = region
+        self._max_tiles = max_tiles
+        self._recomputing: dict[Fraction, Estimate] = {}
+        self._loads: dict[tuple[Estimate, frozenset[Value]], list[tuple[float, int]]] = {}
+
+    @cached_property
+    def plain(self) -> Estimate:
+        return Estimate(self.region)
+
+    def in_pieces_after(self, in_pieces: InPieces) -> InPieces:
+        region, timeline = self.region, self.region.timeline
+        old = {each for each in in_pieces if timeline.last_use[each[0]] >= region.stop and self._takes_pieces(*each)}
+        new = {
+            (value, cut.axis)
+            for value, cut in region.exits.items()
+            if cut.axis is not None and timeline.held(value) and not is_outermost(value, cut.axis)
+        }
+        return frozenset(old | new)
+
+    def coarsest(self, budget: int, in_pieces: InPieces) -> Fraction | None:
+        """The largest pitch that fits without recomputation."""
+        return self._coarsest(self.plain, budget, in_pieces) if self._around(in_pieces)[0] <= budget else None
+
+    def fastest(self, budget: int, in_pieces: InPieces, pitch: Fraction) -> tuple[Estimate, Fraction]:
+        """Improve on the plain tiling at `pitch`. Recomputation saves copies, so it may allow larger tiles too."""
+        trial = self.round_pitch(min(pitch * 2, Fraction(1, 2)), self.plain) or pitch
+        while self.plain.kept_rows:
+            if trial not in self._recomputing:
+                self._recomputing[trial] = with_recomputation(self.plain, trial)
+            estimate = self._recomputing[trial]
+            fitting = self._coarsest(estimate, budget, in_pieces)
+            if fitting is None or estimate is self.plain:
+                break
+            if fitting >= trial:
+                return min((self.plain, pitch), (estimate, fitting), key=lambda option: option[0].time(option[1]))
+            trial = fitting
+        return self.plain, pitch
+
+    def round_pitch(self, limit: Fraction, estimate: Estimate) -> Fraction | None:
+        """A pitch up to `limit` that gives a node's tiles one height, so that a runtime can reuse their buffers."""
+        cuts = self.region.cuts.values()
+        rows = min(cut.size // (cut.grid.step if cut.direction == "channels" else 1) for cut in cuts)
+        if limit * rows < 1:
+            division = 1 << (math.ceil(1 / (limit * rows)) - 1).bit_length()
+            divisible = division <= _FINEST_DIVISION and not self.region.grids
+            return Fraction(1, rows * division) if divisible and rows * division <= max(c.size for c in cuts) else None
+        steps = estimate.steps(Fraction(int(limit * rows), rows))
+        return Fraction(min(math.ceil((1 + estimate.lead) * rows / steps - 1e-9), int(limit * rows)), rows)
+
+    def _coarsest(self, estimate: Estimate, budget: int, in_pieces: InPieces) -> Fraction | None:
+        _, held, streamed = self._around(in_pieces)
+        if (estimate, streamed) not in self._loads:
+            self._loads[estimate, streamed] = estimate.loads(streamed)
+        limit = 0.5 + estimate.lead / 2 + 1 / min(cut.size for cut in self.region.cuts.values())
+        for fixed, scaled in self._loads[estimate, streamed]:
+            if held + fixed > budget:
+                return None
+            limit = min(limit, (budget - held - fixed) / scaled) if scaled else limit
+        pitch = self.round_pitch(Fraction(min(limit, 0.75)), estimate) if limit > 0 else None
+        return pitch if pitch is not None and pitch * self._max_tiles >= 1 else None
+
+    def _takes_pieces(self, value: Value, axis: int) -> bool:
+        reads = self.region.reads.get(value, ())
+        return value not in self._needed_whole and all(reach.axis == axis for _, reach in reads)
+
+    def _around(self, in_pieces: InPieces) -> tuple[int, int, frozenset[Value]]:
+        """The peak before and after the steps, the bytes held during them, and the sources that come in pieces."""
+        region, timeline = self.region, self.region.timeline
+        hoisted_peak, alive = self._hoisting
+        joined = [timeline.held(value) for value, axis in in_pieces if not self._takes_pieces(value, axis)]
+        streamed = frozenset(v for v, axis in in_pieces if v in region.reads and self._takes_pieces(v, axis))
+        used_up = sum(timeline.held(value) for value in streamed if timeline.last_use[value] < region.stop)
+        held = alive - used_up + max(used_up, self._finished_bytes)
+        return max(hoisted_peak + max(joined, default=0), held), held, streamed
+
+    @cached_property
+    def _needed_whole(self) -> set[Value]:
+        whole = {value for node in self.region.hoisted for value in node.reads()}
+        for node, cut in self.region.cuts.items():
+            whole.update(value for position, value in enumerate(node.inputs) if value and position not in cut.inputs)
+        return whole
+
+    @cached_property
+    def _hoisting(self) -> tuple[int, int]:
+        """The peak while the hoisted nodes run, and the bytes that are alive after them."""
+        region, timeline = self.region, self.region.timeline
+        alive = timeline.before[region.start]
+        if not region.hoisted:
+            return alive, alive
+        touched = (value for node in region.hoisted for value in (*node.reads(), *node.outputs))
+        last_use = {value: timeline.last_use[value] for value in touched if value in timeline.last_use}
+        last_use.update((value, region.stop) for node in region.cuts for value in node.reads())
+        before, during = timeline.loads(region.hoisted, alive, last_use)
+        return max(during), before[-1]
+
+    @cached_property
+    def _finished_bytes(self) -> int:
+        """A graph output takes no room if its tiles can be written straight into it."""
+        timeline = self.region.timeline
+        return sum(
+            timeline.size(value)
+            for value, cut in self.region.exits.items()
+            if value not in timeline.outputs or cut.axis is None or not is_outermost(value, cut.axis)
+        )

@@ -1,0 +1,116 @@
+"""`tile-rows` and `tile-channels`: tiling the large tensors into a given number of tiles, without a budget."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+
+from optimizer.errors import Refusal
+from optimizer.graph import Graph, Node
+from optimizer.memory.plan import dynamic_inputs
+from optimizer.rewrite import Context, Pass, Patch, Size, graph_rule, option
+from passes.tiling.cut import Direction
+from passes.tiling.emit import Tiling, tile_graph
+from passes.tiling.estimate import Estimate
+from passes.tiling.recompute import with_recomputation
+from passes.tiling.region import Region, regions_ending_at
+from passes.tiling.search import cuts_columns
+from passes.tiling.timeline import Timeline, works_in_place
+
+
+@dataclass(frozen=True)
+class Options:
+    tiles: int = option(4, "The number of tiles.", minimum=2)
+    limit: Size | None = option(None, "Tensors up to this size are left whole. By default, the largest over `tiles`.")
+    gates: bool = option(True, "Make each tile wait for the one before, in runtimes that choose their own order.")
+
+
+@graph_rule
+def stream_rows(graph: Graph, context: Context[Options]) -> Iterator[Patch | Refusal]:
+    """f(x) = concat(f(x[rows that a band needs]) for each band), where neighbouring bands share rows."""
+    return _tile(graph, context, "rows", TILE_ROWS.name)
+
+
+@graph_rule
+def accumulate_channels(graph: Graph, context: Context[Options]) -> Iterator[Patch | Refusal]:
+    """project(f(expand(x))) = sum(project[:, t](f(expand[t](x))) for each tile t), for f that keeps channels apart."""
+    return _tile(graph, context, "channels", TILE_CHANNELS.name)
+
+
+def _tile(graph: Graph, context: Context[Options], direction: Direction, mark: str) -> Iterator[Patch | Refusal]:
+    if graph.owner is not None or any(node.mark == mark for node in graph.nodes):
+        return
+    if problem := dynamic_inputs(context.model):
+        raise Refusal(problem)
+    timeline, options = Timeline(graph, context.target), context.options
+    largest = max((timeline.held(value) for node in graph.nodes for value in node.outputs), default=0)
+    limit = largest // options.tiles if options.limit is None else options.limit
+    starts = [p for p, node in enumerate(graph.nodes) if any(timeline.held(value) > limit for value in node.outputs)]
+    tilings: list[Tiling] = []
+    stop = len(graph.nodes)
+    while starts and stop > starts[0]:
+        last = graph.nodes[stop - 1]
+        reads_large = any(timeline.held(value) > limit for value in last.reads())
+        if (reads_large or _is_activation_of_reader(timeline, last, limit)) and (
+            region := _longest_region(timeline, stop, set(starts), direction, limit)
+        ):
+            tilings.append(_with_tiles(region, options.tiles))
+            stop = region.start
+            continue
+        if reads_large:
+            yield Refusal(timeline.why_uncut(last) or f"its input is not made by {direction}, or is needed whole", last)
+        stop -= 1
+    if tilings:
+        yield tile_graph(graph, tilings[::-1], options.gates)
+
+
+def _is_activation_of_reader(timeline: Timeline, node: Node, limit: int) -> bool:
+    """Runtimes fuse such a node with the one before, so a region should not end between them."""
+    producer = node.input().producer if works_in_place(node) and len(node.inputs) == 1 else None
+    return producer is not None and any(timeline.held(value) > limit for value in producer.reads())
+
+
+def _longest_region(timeline: Timeline, stop: int, starts: set[int], direction: Direction, limit: int) -> Region | None:
+    last = timeline.nodes[stop - 1]
+    regions = (
+        region
+        for variant, cut in enumerate(timeline.cuts(last))
+        if not cuts_columns(last, cut)
+        for region in list(regions_ending_at(timeline, stop, variant, starts))[-1:]
+        if {each.direction for each in region.cuts.values()} - {None} == {direction}
+        and any(region.makes(v) and v not in region.exits and timeline.held(v) > limit for v in region.reads)
+    )
+    return min(regions, key=lambda region: region.start, default=None)
+
+
+def _with_tiles(region: Region, tiles: int) -> Tiling:
+    plain = Estimate(region)
+    rows = max(cut.size for cut in region.cuts.values())
+    pitch = Fraction(-(-round((1 + plain.lead) * rows) // tiles), rows)
+    return Tiling(region, pitch, with_recomputation(plain, pitch).recomputed)
+
+
+TILE_ROWS = Pass(
+    name="tile-rows",
+    summary="Stream large tensors through the network in bands of rows, time steps or queries.",
+    rules=[stream_rows],
+    options=Options,
+    helps="When a few layers have large images or long sequences. --memory-budget chooses layers and bands for you.",
+    example=(
+        "y = Pool(Conv(x))",
+        "y = Concat(Pool(Conv(x[:, :, :33])), Pool(Conv(x[:, :, 31:])))",
+    ),
+    lowering=True,
+)
+
+TILE_CHANNELS = Pass(
+    name="tile-channels",
+    summary="Compute wide tensors a few channels or attention heads at a time, and add up what is made from them.",
+    rules=[accumulate_channels],
+    options=Options,
+    helps="When a block expands to many channels and projects back. It repeats no work and keeps no rows.",
+    example=(
+        "y = Conv(Relu(Conv(x, E)), P)",
+        "y = Conv(Relu(Conv(x, E[:64])), P[:, :64]) + Conv(Relu(Conv(x, E[64:])), P[:, 64:])",
+    ),
+    lowering=True,
+)

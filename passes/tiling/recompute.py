@@ -1,0 +1,67 @@
+"""Choosing where to compute the overlap of two tiles twice instead of keeping it.
+
+Keeping the overlap of a wide tensor costs several copies of all its rows. If the tensor is made from a narrow one, or
+from the region's source, it is cheaper to keep the overlap there.
+"""
+
+from fractions import Fraction
+
+from optimizer.graph import Node, Value
+from passes.tiling.estimate import SHUFFLE_TIME_PER_BYTE, TRAFFIC_TIME_PER_BYTE, Estimate
+from passes.tiling.region import Region
+
+EXTRA_MACS = 0.045
+"""The share of a region's multiply-accumulates that may be added for the sake of speed."""
+_MAX_NODES = 24
+
+
+def with_recomputation(plain: Estimate, pitch: Fraction) -> Estimate:
+    region, timeline = plain.region, plain.region.timeline
+    repeats = plain.steps(pitch) - 1
+    allowance = EXTRA_MACS * sum(map(timeline.macs, region.cuts))
+    offers = [offer for value in plain.kept_rows if (offer := _best_offer(plain, value, repeats))]
+    chosen: list[list[Node]] = []
+    spent = plain.macs_per_step * repeats
+    for _, macs, nodes in sorted(offers, key=lambda offer: offer[1] / offer[0]):
+        if spent + macs <= allowance:
+            spent += macs
+            chosen.append(nodes)
+    while chosen:  # overlaps add up along a chain, which the offers did not know
+        estimate = Estimate(region, frozenset(node for nodes in chosen for node in nodes))
+        if estimate.macs_per_step * repeats <= allowance:
+            return estimate
+        del chosen[len(chosen) * 3 // 4 :]
+    return plain
+
+
+def _best_offer(plain: Estimate, value: Value, repeats: int) -> tuple[float, float, list[Node]] | None:
+    """The time saved, the multiply-accumulates added, and the nodes to recompute so that `value` keeps nothing."""
+    region, timeline = plain.region, plain.region.timeline
+    assert value.producer is not None
+    share = repeats * plain.kept_rows[value] / region.cuts[value.producer].size
+    best = None
+    nodes: list[Node] = []
+    pending = {value}
+    while len(region.reads[value]) == 1 and len(nodes) < _MAX_NODES:
+        node = _next_to_recompute(region, pending, nodes)
+        if node is None or (nodes and node.output in plain.kept_rows):
+            break
+        nodes.append(node)
+        pending = (pending - {node.output}) | {node.input(position) for position in region.cuts[node].inputs}
+        newly_kept = (each for each in pending if region.makes(each) and each not in plain.kept_rows)
+        macs = share * sum(map(timeline.macs, nodes))
+        traffic = share * sum(timeline.size(each.output) for each in nodes)
+        shuffled = timeline.size(value) - sum(map(timeline.size, newly_kept))
+        saving = shuffled * SHUFFLE_TIME_PER_BYTE - macs - traffic * TRAFFIC_TIME_PER_BYTE
+        if saving > (best[0] if best else 0):
+            best = saving, macs, list(nodes)
+    return best
+
+
+def _next_to_recompute(region: Region, pending: set[Value], nodes: list[Node]) -> Node | None:
+    """The last producer of a pending value, provided that only recomputed nodes read it."""
+    producers = (value.producer for value in pending if value.producer in region.cuts)
+    node = max(producers, key=region.timeline.position.__getitem__, default=None)
+    if node is None or node in region.ends or len(node.outputs) > 1:
+        return None
+    return node if not nodes or all(reader in nodes for reader, _ in region.reads[node.output]) else None

@@ -1,0 +1,148 @@
+"""Choosing the regions to tile: a shortest path along the node order, whose edges are single nodes and regions."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from optimizer.graph import Node
+from optimizer.graph.operands import fixed_shape
+from passes.tiling.candidate import Candidate, InPieces
+from passes.tiling.cut import Cut
+from passes.tiling.emit import Tiling
+from passes.tiling.region import regions_ending_at
+from passes.tiling.timeline import Timeline, works_in_place
+
+_NEAR_STARTS = 3
+_STATES = 3
+"""How many paths are kept at each position. They differ in which values are still in pieces."""
+
+
+class _Path(NamedTuple):
+    time: float
+    tilings: tuple[Tiling, ...]
+
+
+class Search:
+    def __init__(self, timeline: Timeline, max_tiles: int) -> None:
+        self.timeline = timeline
+        self.stuck_at = 0
+        """The position beyond which the last search that failed found no way."""
+        self._max_tiles = max_tiles
+        self._borders = _borders(timeline)
+        self._candidates: dict[tuple[int, int], dict[int, Candidate | None]] = {}
+
+    def fastest(self, budget: int) -> tuple[Tiling, ...] | None:
+        """The tilings that are expected to fit the budget with the least loss of speed."""
+        return self._run(budget, tuned=True)
+
+    def least_budget(self) -> int:
+        """The smallest budget, to half a percent, for which there are tilings."""
+        low, high = 0, max(self.timeline.during, default=0)
+        stuck_at = self.timeline.during.index(high) if high else 0
+        while high - low > max(high // 200, 1):
+            middle = (low + high) // 2 if low else high // 4
+            if self._run(max(middle, 1), tuned=False) is None:
+                low, stuck_at = max(middle, 1), self.stuck_at
+            else:
+                high = max(middle, 1)
+        self.stuck_at = stuck_at
+        return high
+
+    def _run(self, budget: int, tuned: bool) -> tuple[Tiling, ...] | None:
+        timeline = self.timeline
+        paths: list[dict[InPieces, _Path]] = [{frozenset(): _Path(0, ())}]
+        starts: list[int] = []
+        lowest = 0
+        for position, node in enumerate(timeline.nodes):
+            if paths[position] and position in self._borders:
+                starts.append(position)
+            arriving: dict[InPieces, _Path] = {}
+            for in_pieces, path in paths[position].items():
+                joined = {each for each in in_pieces if each[0] in node.reads()}
+                join = max((timeline.held(value) for value, _ in joined), default=0)
+                if max(timeline.during[position], timeline.before[position] + join) <= budget:
+                    _offer(arriving, in_pieces - joined, path)
+            stop = position + 1
+            if frozenset() not in arriving:
+                lowest = budget + 1
+            # Once a path arrives with everything whole, a longer region pays only if it leaves less behind.
+            if stop in self._borders and timeline.before[stop] < lowest:
+                lowest = timeline.before[stop]
+                for candidate in self._ending_at(stop, self._promising(starts)):
+                    for in_pieces, path in paths[candidate.region.start].items():
+                        self._extend(arriving, candidate, in_pieces, path, budget, tuned)
+            paths.append(dict(sorted(arriving.items(), key=lambda item: item[1].time)[:_STATES]))
+        if not paths[-1]:
+            self.stuck_at = max(position for position, found in enumerate(paths) if found)
+            return None
+        return min(paths[-1].values(), key=lambda path: path.time).tilings
+
+    @staticmethod
+    def _extend(
+        arriving: dict[InPieces, _Path],
+        candidate: Candidate,
+        in_pieces: InPieces,
+        path: _Path,
+        budget: int,
+        tuned: bool,
+    ) -> None:
+        after = candidate.in_pieces_after(in_pieces)
+        if after in arriving and (not tuned or arriving[after].time <= path.time):
+            return
+        if (pitch := candidate.coarsest(budget, in_pieces)) is not None:
+            estimate, pitch = candidate.fastest(budget, in_pieces, pitch) if tuned else (candidate.plain, pitch)
+            tiling = Tiling(candidate.region, pitch, estimate.recomputed)
+            _offer(arriving, after, _Path(path.time + estimate.time(pitch), (*path.tilings, tiling)))
+
+    def _promising(self, starts: list[int]) -> list[int]:
+        """The last few starts, and each earlier one at which less is alive than at any later one."""
+        chosen = starts[-_NEAR_STARTS:]
+        lowest = min(self.timeline.before[start] for start in chosen)
+        for start in reversed(starts[:-_NEAR_STARTS]):
+            if self.timeline.before[start] < lowest:
+                chosen.append(start)
+                lowest = self.timeline.before[start]
+        return sorted(chosen)
+
+    def _ending_at(self, stop: int, starts: list[int]) -> Iterator[Candidate]:
+        last = self.timeline.nodes[stop - 1]
+        for variant, cut in enumerate(self.timeline.cuts(last)):
+            if cuts_columns(last, cut):
+                continue
+            known = self._candidates.setdefault((stop, variant), {})
+            if missing := {start for start in starts if start not in known}:
+                known.update(dict.fromkeys(missing))
+                for region in regions_ending_at(self.timeline, stop, variant, missing):
+                    known[region.start] = Candidate(region, self._max_tiles)
+            yield from filter(None, (known[start] for start in starts))
+
+
+def _offer(paths: dict[InPieces, _Path], in_pieces: InPieces, path: _Path) -> None:
+    if in_pieces not in paths or path.time < paths[in_pieces].time:
+        paths[in_pieces] = path
+
+
+def cuts_columns(node: Node, cut: Cut) -> bool:
+    """Whether the cut is along the width of an image that has enough rows. Rows do the same with cheaper copies."""
+    position, reach = next(iter(cut.inputs.items()))
+    shape = fixed_shape(node.input(position))
+    return len(shape) >= 4 and reach.axis == len(shape) - 1 and shape[-1] <= 4 * shape[-2]
+
+
+def _borders(timeline: Timeline) -> set[int]:
+    """Where regions may begin and end: where little is alive, and around nodes that no region can run through."""
+    nodes, before = timeline.nodes, timeline.before
+    barriers = {
+        position + side
+        for position, node in enumerate(nodes)
+        if not timeline.cuts(node) or timeline.size(node.output) * 8 < timeline.size(node.input())
+        for side in (0, 1)
+    }
+    # An activation stays with the node before it, since runtimes fuse the two.
+    free = [p for p, node in enumerate(nodes) if p == 0 or not works_in_place(node) or before[p + 1] > before[p]]
+    free.append(len(nodes))
+    valleys = {
+        position
+        for earlier, position, later in zip(free, free[1:], free[2:], strict=False)
+        if before[position] < max(before[earlier], before[later])
+    }
+    return {0, len(nodes), *barriers, *valleys}

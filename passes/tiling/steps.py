@@ -1,0 +1,69 @@
+"""Deciding which rows each node of a region computes in each step.
+
+The ends of a region advance by the same share of their rows in every step. Every other node runs ahead by just what
+its readers need, so the first steps only fill the pipeline.
+"""
+
+from collections.abc import Collection
+from fractions import Fraction
+from typing import TypeAlias
+
+from optimizer.graph import Node, Value
+from optimizer.graph.operands import fixed_shape
+from passes.tiling.builder import Rows
+from passes.tiling.region import Region
+
+Step: TypeAlias = dict[Node, Rows]
+
+_ONE = 1 << 20  # rows are counted in fixed point, so that early layers can advance while a late one stands still
+
+
+def frontiers(region: Region, progress: Fraction) -> dict[Node, int]:
+    """The row before which each node has got when the ends have done this share. It may lie outside the tensor."""
+    exact: dict[Node, int] = {}
+    rows: dict[Node, int] = {}
+    for node, cut in reversed(region.cuts.items()):
+        front = exact.get(node)
+        if node in region.ends:
+            share = cut.size * _ONE * progress.numerator // progress.denominator
+            front = share if front is None else max(front, share)
+        assert front is not None
+        if grid := region.grids.get(node):
+            front = (front // _ONE + (grid.offset - front // _ONE) % grid.step) * _ONE
+        rows[node] = front // _ONE
+        for position, reach in cut.inputs.items():
+            if (producer := node.input(position).producer) in region.cuts:
+                needed = (front * reach.stride + reach.last * _ONE) // reach.factor
+                needed = max(needed, reach.least * _ONE) if front >= _ONE else needed
+                exact[producer] = max(needed, exact.get(producer, needed))
+    for node, producer in region.eager.items():
+        rows[node] = max(rows[node], rows[producer])
+    return rows
+
+
+def plan_steps(region: Region, pitch: Fraction, recomputed: Collection[Node]) -> list[Step]:
+    """The rows that each node computes in each step. Recomputed nodes keep nothing from one step to the next."""
+    fronts = [frontiers(region, Fraction(1))]
+    while any(row > 0 for row in fronts[-1].values()):
+        fronts.append(frontiers(region, 1 - len(fronts) * pitch))
+    done = dict.fromkeys(region.cuts, 0)
+    steps = []
+    for front in reversed(fronts):
+        step: Step = {}
+        for node, cut in reversed(region.cuts.items()):
+            if node in recomputed:
+                if asked := asked_of(region, node.output, step):
+                    step[node] = Rows(min(rows.start for rows in asked), max(rows.stop for rows in asked))
+            elif (stop := min(front[node], cut.size)) > done[node]:
+                step[node], done[node] = Rows(done[node], stop), stop
+        if step:
+            steps.append(dict(reversed(step.items())))
+    return steps
+
+
+def asked_of(region: Region, value: Value, step: Step) -> list[Rows]:
+    return [
+        reach.rows(step[reader], fixed_shape(value)[reach.axis])
+        for reader, reach in region.reads.get(value, ())
+        if reader in step
+    ]
