@@ -3,13 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Node, Shape, Value
+from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.operands import known_shape, operand
+from optimizer.graph.tensor import numpy_dtype
 from optimizer.graph.traits import REDUCTIONS
 from optimizer.rewrite import Refusal, require
 
+_GLANCE = 256  # bytes
 FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 WIDE_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
 """The types in which regrouping arithmetic changes only digits that do not matter."""
@@ -18,6 +21,11 @@ WIDE_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
 def is_stored(value: Value | None) -> bool:
     """Whether the file holds the value. Reading it still refuses if a caller may override it."""
     return value is not None and (value.const is not None or value in value.graph.initializers)
+
+
+def has_common_type(value: Value) -> bool:
+    """Whether runtimes have every data movement op for its type. Not so for 8-bit floats and packed types."""
+    return value.dtype <= TensorProto.BFLOAT16
 
 
 def has_constant_operands(node: Node) -> bool:
@@ -37,13 +45,27 @@ def uniform_value(value: Value) -> Any:
         value = expand.input(0)
     if fill := value.made_by("ConstantOfShape"):
         return fill.attrs["value"].array().item() if "value" in fill.attrs else 0.0
-    if value.const is None or not value.const.size:
+    tensor = value.const
+    if (
+        tensor is None
+        or not tensor.size
+        or not has_common_type(value)
+        or (dtype := numpy_dtype(value.dtype)).kind not in "biuf"
+    ):
         return None
-    array = value.const.array()
-    first = array.flat[0]
-    if array.dtype.kind not in "biuf" or first != array.flat[-1] or not (array == first).all():
-        return None
-    return first.item()
+    if tensor.blob is not None:  # a glance settles nearly every weight, and leaves it on disk
+        head = np.frombuffer(tensor.blob.part(0, _GLANCE).read(), dtype)
+        if (head != head[0]).any():
+            return None
+    array = tensor.array()
+    return array.flat[0].item() if (array == array.flat[0]).all() else None
+
+
+def element_count(dims: Iterable[Dim]) -> Dim:
+    count: Dim = 1
+    for dim in dims:
+        count *= dim
+    return count
 
 
 def broadcasts_into(small: Shape | None, large: Shape | None) -> bool:

@@ -4,9 +4,9 @@ from optimizer.graph import Node, Shape, Value
 from optimizer.graph.dims import bounds
 from optimizer.graph.operands import operand
 from optimizer.graph.traits import BROADCASTING, RESHAPES, UNARY
-from optimizer.rewrite import Patch, Refusal, rule
+from optimizer.rewrite import Patch, Refusal, require, rule
 from passes.simplify.chains.relabel import copy_with_axes
-from passes.simplify.facts import has_constant_operands, private_producer
+from passes.simplify.facts import has_common_type, has_constant_operands, private_producer
 
 _MAX_STEPS = 16  # keeps the search linear on long elementwise chains
 
@@ -29,9 +29,10 @@ def reshape_to(patch: Patch, source: Value, shape: Shape | None, like: Node | No
 
     `like` is a node that gives that shape, and whose target may be reused.
     """
+    if shape is not None and source.shape == shape:
+        return source
+    require(has_common_type(source), "runtimes have few ops for its type")
     if source.shape is not None and shape is not None:
-        if source.shape == shape:
-            return source
         if axes := inserted_axes(source.shape, shape):
             return patch.op("Unsqueeze", source, axes=axes)
         if axes := inserted_axes(shape, source.shape):

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 
 from optimizer.graph import Graph, Node, Value
+from optimizer.graph.dims import terms_of
 from optimizer.graph.traits import REDUCTIONS
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
 from passes.simplify.chains.relabel import copy_with_axes, data_inputs
 from passes.simplify.chains.transposes import inverse, transpose
-from passes.simplify.facts import has_constant_operands, permutation, private_producer, reduced_axes
+from passes.simplify.facts import has_common_type, has_constant_operands, permutation, private_producer, reduced_axes
 
 _ASSUMED_SIZE = 64  # for a dynamic axis, when comparing how much data two sets of Transposes move
 _MAX_LAYOUTS = 3  # tried for each region, which keeps the search linear
@@ -44,7 +45,7 @@ def _is_computed(value: Value) -> bool:
 
 def _can_move(node: Node, joins_branches: bool) -> bool:
     data, rank = data_inputs(node), node.outputs[0].rank if node.outputs else None
-    if not data or not rank or node.mark is not None:
+    if not data or not rank or node.mark is not None or not all(map(has_common_type, (*data, node.output))):
         return False
     computed = {value for value in data if _is_computed(value)}
     fits = all(value.rank == rank and not value.made_by("DequantizeLinear") for value in computed)
@@ -68,19 +69,23 @@ def _take_region(seed: Node, free: set[Node]) -> list[Node]:
 
 
 def _volume(value: Value) -> int:
-    return math.prod(dim if isinstance(dim, int) else _ASSUMED_SIZE for dim in value.shape or ())
+    polynomials = (terms_of(dim).items() for dim in value.shape or ())
+    return math.prod(abs(sum(factor * _ASSUMED_SIZE ** len(atoms) for atoms, factor in terms)) for terms in polynomials)
 
 
 def _in_better_layout(region: list[Node]) -> Patch | None:
     inside = set(region)
     data = {value: None for node in region for value in data_inputs(node)}
     entries = [value for value in data if _is_computed(value) and value.producer not in inside]
-    perms = {permutation(node): None for value in entries if (node := value.made_by("Transpose"))}
+    transposes = [node for value in entries if (node := value.made_by("Transpose"))]
+    if any(node.input(0).producer in inside or node.input(0).made_by("Transpose") for node in transposes):
+        return None  # it may read its own results in another layout
+    perms = {permutation(node): None for node in transposes}
     for perm in list(perms)[:_MAX_LAYOUTS]:
         if _pays(region, inside, entries, perm):
             for value in data:
-                is_copied = value.const is not None and value.const.size > 1
-                require(not is_copied or inside.issuperset(value.readers), f"'{value.name}' is also read elsewhere")
+                if value.const is not None and value.const.size > 1:
+                    require(all(reader in inside for reader, _ in value.uses), f"'{value.name}' is also read elsewhere")
             return _rebuild(region, inside, entries, perm)
     return None
 
@@ -126,13 +131,14 @@ def _rebuild(region: list[Node], inside: set[Node], entries: list[Value], perm: 
         moved.update(zip(node.outputs, results, strict=True))
         for value in node.outputs:
             transposes, has_others = _leaving(value, inside)
+            patch.remove_unused(*transposes)
             for reader in transposes:
                 patch.replace(
                     reader.output, transpose(patch, moved[value], [perm[axis] for axis in permutation(reader)])
                 )
             if has_others:
                 patch.replace(value, transpose(patch, moved[value], perm))
-    return patch
+    return patch.remove_unused(*region)
 
 
 def _transposed_constant(patch: Patch, value: Value, perm: Sequence[int]) -> Value:

@@ -136,7 +136,7 @@ def merge_concats(node: Node) -> Patch | None:
 def rejoin_split(node: Node) -> Patch | None:
     """Concat(Split(x)) = x, also among other operands."""
     operands: list[Value | None] = []
-    for split, group in groupby(node.inputs, lambda value: value and value.made_by("Split")):
+    for split, group in groupby(node.inputs, lambda value: value.made_by("Split") if value else None):
         parts = list(group)
         is_whole = split is not None and len(parts) > 1 and parts == split.outputs and axis_of(split) == axis_of(node)
         operands += [split.input(0)] if split and is_whole else parts

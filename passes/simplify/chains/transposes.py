@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from optimizer.graph import Dim, Node, Shape, Value
-from optimizer.graph.dims import bounds
+from optimizer.graph.dims import exact_quotient
 from optimizer.graph.traits import RESHAPES
 from optimizer.rewrite import Patch, Refusal, rule
 from passes.simplify.chains.reshapes import reshape_to
-from passes.simplify.facts import permutation, private_producer
+from passes.simplify.facts import element_count, permutation, private_producer
 
 _LAYOUT_OPS = ("Transpose", *RESHAPES)
 _MAX_CHAIN = 6
@@ -67,14 +67,15 @@ class _Layout:
                 if not pending:
                     return False
                 factor = pending.pop()
-                if _quotient(dim, factor.size) is None:
-                    if (rest := _quotient(factor.size, dim)) is None:
+                remaining = exact_quotient(dim, factor.size)
+                if remaining is None:
+                    if (rest := exact_quotient(factor.size, dim)) is None:
                         return False
                     pending.append(_Factor(rest))
                     self.before.insert(self.before.index(factor) + 1, pending[-1])
-                    factor.size = dim
+                    factor.size, remaining = dim, 1
                 factors.append(factor)
-                dim //= factor.size
+                dim = remaining
             axes.append(factors)
         self.now = [factor for axis in perm for factor in axes[axis]]
         return not pending
@@ -103,16 +104,8 @@ def _axes_of(shape: Shape, factors: list[_Factor]) -> list[list[_Factor]] | None
     return None if pending else axes
 
 
-def _quotient(dim: Dim, divisor: Dim) -> Dim | None:
-    quotient = dim // divisor
-    return quotient if quotient * divisor == dim and bounds(quotient)[1] > 0 else None
-
-
 def _size(factors: list[_Factor]) -> Dim:
-    size: Dim = 1
-    for factor in factors:
-        size *= factor.size
-    return size
+    return element_count(factor.size for factor in factors)
 
 
 def _permutation_between(
@@ -154,7 +147,10 @@ def _shorten(chain: list[Node]) -> Patch | None:
         if node.op == "Transpose" and (shape is None or 0 in shape or not layout.transpose(shape, permutation(node))):
             return None
     best = None
-    for middle, perm in _plans(layout, before, after):
+    plans = _plans(layout, before, after)
+    if chain[0].op != "Transpose":  # among equals, keep the order in which attention and the like are recognized
+        plans.sort(key=lambda plan: plan[0] == before)
+    for middle, perm in plans:
         patch = Patch(last)
         try:
             like = chain[0] if middle == chain[0].output.shape else None

@@ -9,7 +9,7 @@ from optimizer.graph.operands import constant_array
 from optimizer.graph.traits import is_training
 from optimizer.rewrite import Refusal, require
 from passes.simplify.chains.elementwise import constant_operand
-from passes.simplify.facts import ends_fused_idiom, has_constant_operands
+from passes.simplify.facts import element_count, ends_fused_idiom, has_constant_operands, permutation
 
 _MAX_RUN_BEFORE = 16
 
@@ -17,7 +17,7 @@ _MAX_RUN_BEFORE = 16
 class Channels(NamedTuple):
     """Where the channels of a tensor lie."""
 
-    count: int
+    size: int
     trailing: int
     """The number of axes after theirs."""
     rank: int
@@ -41,6 +41,19 @@ class Affine(NamedTuple):
         return bool(self.shift.any())
 
 
+def channels_after(move: Node, channels: Channels) -> Channels:
+    """Where a Transpose or reshape puts the channels. If they get no axis of their own, they count as one."""
+    before, after = move.input(0).shape, move.output.shape
+    if before and after and channels.size > 1:
+        axis = len(before) - 1 - channels.trailing
+        if move.op == "Transpose":
+            return Channels(channels.size, len(after) - 1 - permutation(move).index(axis), len(after))
+        for place, dim in enumerate(after):
+            if dim == channels.size and element_count(after[place + 1 :]) == element_count(before[axis + 1 :]):
+                return Channels(channels.size, len(after) - 1 - place, len(after))
+    return Channels(1, 0, len(after or ()))
+
+
 def run_after(value: Value, channels: Channels) -> Affine | None:
     """The longest run that alone reads `value`. It is taken whole, so that weights are rewritten once."""
     steps: list[Affine] = []
@@ -55,7 +68,7 @@ def run_after(value: Value, channels: Channels) -> Affine | None:
             break
         steps.append(step)
         value = reader.output
-    return _composed(steps)
+    return composed(steps) if steps else None
 
 
 def run_before(node: Node, channels: Channels) -> Affine | None:
@@ -74,18 +87,16 @@ def run_before(node: Node, channels: Channels) -> Affine | None:
             break  # its constant may widen the input
         steps.insert(0, step)
         value = step.source
-    return _composed(steps)
+    return composed(steps) if steps else None
 
 
-def _composed(steps: list[Affine]) -> Affine | None:
-    if not steps:
-        return None
+def composed(steps: list[Affine]) -> Affine:
     scale, shift = np.ones(1), np.zeros(1)
     for step in steps:
         with np.errstate(all="ignore"):
             scale, shift = scale * step.scale, shift * step.scale + step.shift
     require(np.isfinite(scale).all() and np.isfinite(shift).all(), "its constants are not finite")
-    return Affine(scale, shift, [step.nodes[0] for step in steps], steps[0].source)
+    return Affine(scale, shift, [node for step in steps for node in step.nodes], steps[0].source)
 
 
 def _step(node: Node, channels: Channels) -> Affine | None:
@@ -112,7 +123,7 @@ def _step(node: Node, channels: Channels) -> Affine | None:
 def _per_channel(constant: Value, channels: Channels) -> Array:
     shape = constant.static_shape or ()
     axis = len(shape) - 1 - channels.trailing
-    fits = all(dim == 1 or (index == axis and dim == channels.count) for index, dim in enumerate(shape))
+    fits = all(dim == 1 or (index == axis and dim == channels.size) for index, dim in enumerate(shape))
     require(fits and len(shape) <= channels.rank, f"'{constant.name}' is not one number for each channel")
     array = constant_array(constant)
     require(array.dtype.kind == "f", f"'{constant.name}' is not float16, float32 or float64")
@@ -135,7 +146,7 @@ def _batch_norm_step(node: Node, channels: Channels) -> Affine | None:
         return None
     require(is_plain_batch_norm(node), "the BatchNormalization is in training mode or not spatial")
     gain, offset, mean = (constant_array(node.input(index)).astype(np.float64) for index in (1, 2, 3))
-    if gain.shape != (channels.count,):
+    if gain.shape != (channels.size,):
         return None
     with np.errstate(all="ignore"):
         scale = gain / _deviation(node)

@@ -58,7 +58,7 @@ class Layer(NamedTuple):
     def response(self, shift: Array) -> Array:
         """What each output channel gains when each input channel gains `shift`."""
         blocks = constant_array(self.node.input(1)).reshape(self.blocks)
-        shifts = np.broadcast_to(shift, self.channels(of_input=True).count).reshape(self.blocks[0], -1)
+        shifts = np.broadcast_to(shift, self.channels(of_input=True).size).reshape(self.blocks[0], -1)
         sums = np.einsum("giot,gi->go" if self.inputs_first else "goit,gi->go", blocks, shifts)
         return np.asarray(sums.ravel() * self.node.attr("alpha", 1))
 
@@ -73,7 +73,7 @@ class Layer(NamedTuple):
             inputs[1] = weights
         if bias is None:
             return patch.copy(self.node, inputs).output
-        full = np.broadcast_to(bias, np.broadcast_shapes(bias.shape, (self.channels().count,)))
+        full = np.broadcast_to(bias, np.broadcast_shapes(bias.shape, (self.channels().size,)))
         inputs[2:3] = [narrowed(full, self.node.input(1))]
         return patch.copy(self.node, inputs, beta=None).output
 
@@ -83,7 +83,7 @@ class Layer(NamedTuple):
     def _spread(self, vector: Array, of_input: bool) -> Array:
         shape = [self.blocks[0], 1, 1, 1]
         shape[self._axis(of_input)] = -1
-        return np.broadcast_to(vector, self.channels(of_input).count).reshape(shape)
+        return np.broadcast_to(vector, self.channels(of_input).size).reshape(shape)
 
 
 def _require_in_range(before: Array, after: Array, scale: Array, axis: int) -> None:

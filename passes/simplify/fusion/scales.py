@@ -7,9 +7,8 @@ from optimizer.graph.operands import constant_array
 from optimizer.graph.traits import RESHAPES
 from optimizer.graph.windows import windows_of
 from optimizer.rewrite import Patch, require, rule
-from passes.simplify.chains.elementwise import constant_operand
 from passes.simplify.facts import WIDE_FLOATS
-from passes.simplify.fusion.affine import Affine, run_after, run_before
+from passes.simplify.fusion.affine import Affine, channels_after, composed, run_after, run_before
 from passes.simplify.fusion.layers import LINEAR_OPS, NORMALIZATIONS, Layer, layer_of, narrowed, require_no_growth
 
 _MAX_INPUT_SHIFT = 256  # enough to centre pixels; the digits that a larger shift cancels would be lost in the sums
@@ -46,29 +45,29 @@ def _followed_by(patch: Patch, layer: Layer, run: Affine) -> Value | None:
     return patch.op("Add", result, narrowed(run.shift, node.input(1))) if needs_add else result
 
 
-@rule("Conv", "Gemm", "MatMul")
+@rule(*LINEAR_OPS)
 def fuse_scale_across_layout(node: Node) -> Patch | None:
-    """Transpose(Reshape(MatMul(x, W) + B)) * s = Transpose(Reshape(MatMul(x, W * s) + B * s)) for a scalar s."""
+    """Transpose(Conv(x, W, B)) * s + t = Transpose(Conv(x, W * s, B * s + t)), and so across reshapes."""
     if (layer := layer_of(node)) is None:
         return None
-    run = run_after(node.output, layer.channels()) or Affine(np.ones(1), np.zeros(1), [], node.output)
-    value, moves = (run.nodes[-1] if run.nodes else node).output, []
-    while (reader := value.only_reader) and reader.op in ("Transpose", *RESHAPES) and len(moves) < _MAX_MOVES:
-        moves.append(reader)
-        value = reader.output
-    # A Div in this place is left alone: it is how onnxruntime finds attention.
-    operands = constant_operand(reader) if moves and reader and reader.op == "Mul" else None
-    if reader is None or operands is None or operands[1].static_shape not in ((), (1,)) or not value.rank:
+    near = run_after(node.output, layer.channels())
+    value, channels = (near.nodes[-1] if near else node).output, layer.channels()
+    moves: list[Node] = []
+    while (move := value.only_reader) and move.op in ("Transpose", *RESHAPES) and len(moves) < _MAX_MOVES:
+        moves.append(move)
+        value, channels = move.output, channels_after(move, channels)
+    far = run_after(value, channels) if moves else None
+    # onnxruntime finds attention by the Div that follows a projection.
+    if far is None or (node.op == "MatMul" and far.nodes[0].op == "Div"):
         return None
-    factor = constant_array(operands[1]).astype(np.float64).ravel()
-    patch = Patch(reader)
-    scaled = Affine(run.scale * factor, run.shift * factor, [*run.nodes, reader], run.source)
-    if (result := _followed_by(patch, layer, scaled)) is None:
+    run = composed([near, far]) if near else far
+    patch = Patch(far.nodes[-1], "into " + node.label)
+    if (result := _followed_by(patch, layer, run)) is None:
         return None
     for move in moves:
         result = patch.copy(move, [result, *move.inputs[1:]]).output
-    require_no_growth(patch, [node, *moves, *scaled.nodes])
-    return patch.replace(reader.output, result)
+    require_no_growth(patch, [node, *moves, *run.nodes])
+    return patch.replace(far.nodes[-1].output, result)
 
 
 @rule(*LINEAR_OPS)
