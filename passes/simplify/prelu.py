@@ -52,9 +52,13 @@ def _scalings(term: _Scaled) -> Iterator[_Scaled]:
     elif node.op == "Mul":
         for base, factor in ((node.input(0), node.input(1)), (node.input(1), node.input(0))):
             yield from _scalings(_Scaled(base, term.sign, (*term.factors, factor), nodes))
-    elif (zero := node.input(0).const) is not None and zero.size == 1 and not zero.array().any():
-        if len(zero.shape) <= (node.input(1).rank or 0):
-            yield from _scalings(_Scaled(node.input(1), -term.sign, term.factors, nodes))
+    elif _is_zero(node.input(0), node.input(1).rank or 0):
+        yield from _scalings(_Scaled(node.input(1), -term.sign, term.factors, nodes))
+
+
+def _is_zero(value: Value, max_rank: int) -> bool:
+    tensor = value.const
+    return tensor is not None and tensor.size == 1 and len(tensor.shape) <= max_rank and not tensor.array().any()
 
 
 def _scaled_relu(value: Value, sign: int) -> _Scaled | None:

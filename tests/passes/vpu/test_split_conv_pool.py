@@ -1,7 +1,12 @@
+import math
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.harness import check, check_refused, parse
+from tests.passes.drafts import Draft
 
 SMALL = "split-conv-pool:limit=512:tiles=4,2"
 POOL = "MaxPool<kernel_shape=[2,2], strides=[2,2]>"
@@ -43,3 +48,49 @@ def test_groups_are_tiled_on_their_boundaries(channels, group):
 )
 def test_refusals(model, reason):
     check_refused(model, SMALL, reason)
+
+
+def test_tiles_of_one_group_share_their_input():
+    assert check(conv_then(f"y = {POOL}(c)", 16, 2), SMALL).counts["Slice"] == 2
+
+
+def test_a_parameter_that_is_used_twice_is_stored_once():
+    model = conv_then(f"m = Mul(c, a) s = Add(m, a) l = Mul(s, k) y = {POOL}(l)", a=(8, 1, 1), k=(8, 8))
+
+    def weight_bytes(model):
+        return sum(len(tensor.raw_data) for tensor in model.graph.initializer)
+
+    assert weight_bytes(check(model, SMALL).model) == weight_bytes(model)
+
+
+def test_a_tile_can_be_split_again_under_a_lower_limit():
+    tiled = check(conv_then(f"y = {POOL}(c)"), SMALL).model
+    assert check(tiled, "split-conv-pool:limit=256:tiles=2").counts["Conv"] == 4
+
+
+@given(st.data())
+def test_any_conv_and_pool(data):
+    draft = Draft(data, ("float32", "float16"))
+    rank, tile, group = draft.integer(1, 3), draft.integer(1, 4), draft.pick(1, 1, 2, 4)
+    channels = tile * draft.pick(4, 8) if group > 1 else tile * draft.integer(2, 4)
+    if group == 4 and draft.flag():
+        tile = channels // 2
+    sizes, kernel = draft.integers(3, 6, rank), draft.pick(1, 3)
+    x = draft.input([2, 2 * group, *sizes], [0])
+    weights, bias = draft.weight(channels, 2, *[kernel] * rank), draft.weight(channels) if draft.flag() else None
+    y = draft.op("Conv", x, weights, bias, group=group, pads=[kernel // 2] * 2 * rank)
+    for step in draft.draw(st.lists(st.sampled_from(["activation", "silu", "norm", "shift"]), max_size=2)):
+        if step == "activation":
+            y = draft.activation(y, [channels] + [1] * rank)
+        elif step == "silu":
+            y = draft.op("Mul", y, draft.op("Sigmoid", y))
+        elif step == "norm":
+            statistics = [draft.constant(draft.rng.random(channels) + 0.5) for _ in range(4)]
+            y = draft.op("BatchNormalization", y, *statistics)
+        else:
+            y = draft.op("Add", draft.weight(draft.pick(1, channels), *sizes), y)
+    window = {"kernel_shape": draft.integers(2, 3, rank), "strides": draft.integers(1, 2, rank)}
+    y = draft.op(draft.pick("MaxPool", "AveragePool"), y, pads=draft.integers(0, 1, 2 * rank), **window)
+    limit = tile * math.prod(sizes[:-1]) * 16
+    outcome = draft.check(f"split-conv-pool:limit={limit}:tiles={tile}", y)
+    assert outcome.counts["Conv"] == channels // tile * (1 + draft.nested)
