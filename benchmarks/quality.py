@@ -125,9 +125,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         )
     ]
     if ratios:
-        print(
-            f"\nopt's nodes over the best sound peer's: geometric mean {geometric_mean(ratios):.3f}, most {max(ratios):.3f}"
-        )
+        print(f"\nOver the best sound peer's: geometric mean {geometric_mean(ratios):.3f}, most {max(ratios):.3f}")
     print("\nLatency / session start-up, as ratios to the input's, with all of onnxruntime's optimizations on.")
     print_table(
         ["Model", *tools],

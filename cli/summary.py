@@ -44,12 +44,12 @@ def memory_lines(memory: Report, explain: bool) -> Iterator[str]:
     budget = f"; budget {format_size(memory['budget'])}" if memory.get("budget") is not None else ""
     yield f"  plan: {regions}; lower bound {format_size(memory['lower_bound'])}{budget}"
     if memory["copied_bytes"] or memory["saved_bytes"]:
-        yield f"  views save {format_size(memory['saved_bytes'])} of copying; {format_size(memory['copied_bytes'])} remain"
+        yield f"  copies: {format_size(memory['copied_bytes'])}; views save {format_size(memory['saved_bytes'])}"
     if explain:
         for copy in memory["copies"]:
             yield f"    copy at {copy['node']} ({format_size(copy['bytes'])}): {copy['reason']}"
     if unplanned := memory["unplanned"]:
-        yield f"  {len(unplanned)} tensors are unplanned, since their sizes are not known before the run: {unplanned[0]}, ..."
+        yield f"  unplanned, with a size known only at run time: {len(unplanned)} tensors, such as {unplanned[0]}"
     if memory["executed"]:
         yield "  the plan was executed in real buffers, and agrees with onnxruntime"
 
@@ -136,7 +136,8 @@ def _limited(lines: list[str], explain: bool) -> list[str]:
 
 def _rewrite_line(number: int, rewrite: Report) -> str:
     note = f": {rewrite['note']}" if rewrite["note"] else ""
-    return f"{number:>5}. {rewrite['pass']}/{rewrite['rule']} at {rewrite['node']} (-{rewrite['removed']} +{rewrite['added']} nodes){note}"
+    nodes = f"-{rewrite['removed']} +{rewrite['added']} nodes"
+    return f"{number:>5}. {rewrite['pass']}/{rewrite['rule']} at {rewrite['node']} ({nodes}){note}"
 
 
 def _violation(violation: Report) -> str:

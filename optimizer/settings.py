@@ -115,6 +115,6 @@ def _test_shapes(given: ShapeSettings, graph: GraphProto) -> dict[str, tuple[int
         for axis, (dim, size) in enumerate(zip(info.type.tensor_type.shape.dim, shape, strict=False)):
             if dim.dim_value > 0 and dim.dim_value != size:
                 raise UsageError(
-                    f"--test-shape: axis {axis} of '{info.name}' is fixed at {dim.dim_value}; --input-shape changes that"
+                    f"--test-shape: axis {axis} of '{info.name}' is fixed at {dim.dim_value}; use --input-shape"
                 )
     return {name: tuple(int(size or 0) for size in shape) for name, shape in shapes.items()}

@@ -85,4 +85,7 @@ class BlobTable:
     def find(self, tensor: TensorProto) -> Blob | None:
         if tensor.data_location != TensorProto.EXTERNAL:
             return None
-        return self.blobs[int(tensor.external_data[0].value.removeprefix(self.PREFIX))]
+        location = str(tensor.external_data[0].value) if tensor.external_data else ""
+        if not location.startswith(self.PREFIX):
+            raise ModelError(f"tensor '{tensor.name}' is marked as external data but names no valid file")
+        return self.blobs[int(location.removeprefix(self.PREFIX))]

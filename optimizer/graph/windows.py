@@ -107,7 +107,7 @@ def _total_padding(window: Window, size: int | None, output: int | None) -> int:
     if output is not None:
         return (size - 1) * window.stride + window.span + window.output_padding - output
     total = (-(-size // window.stride) - 1) * window.stride + window.span - size
-    return 0 if total == -1 else total  # every runtime then starts at the first element
+    return 0 if total == -1 else total  # a runtime that accepts this starts at the first element
 
 
 def _with_total_padding(window: Window, total: int, extra_at_end: bool) -> Window:

@@ -25,6 +25,7 @@ _ROUTES = {
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
 }
+_SINGLE_TENSORS = {"attribute": (5, 22), "sparse": (1, 2)}
 
 
 class TruncatedError(DecodeError):
@@ -109,6 +110,12 @@ def replace_tensors(
         if depth > MAX_DEPTH:
             raise TooDeepError
         routes = _ROUTES[message]
+        if message in _SINGLE_TENSORS:
+            # Protobuf merges repeats of such a field into one tensor, so none of them can be replaced on its own.
+            numbers = [field[0] for field in fields(buffer, start, end)]
+            routes = {
+                n: inner for n, inner in routes.items() if n not in _SINGLE_TENSORS[message] or numbers.count(n) < 2
+            }
         pieces: list[Piece] = []
         copied = start
         for number, kind, field_start, payload, field_end in fields(buffer, start, end):

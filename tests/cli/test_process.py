@@ -21,7 +21,8 @@ OPT = Path(sys.executable).with_name("opt")
 ROOT = Path(__file__).parents[2]
 ENDLESS = """g (float[2] x) => (float[2] y) <int64 n = {1000000000000}, bool t = {1}> {
     i = Identity(x)
-    y = Loop(n, t, i) <body = b (int64 k, bool c, float[2] v) => (bool d, float[2] w) { d = Identity(c) w = Sin(v) }> }"""
+    y = Loop(n, t, i) <body = b (int64 k, bool c, float[2] v) => (bool d, float[2] w) {
+        d = Identity(c) w = Sin(v) }> }"""
 
 
 def test_the_wheel_runs_among_a_user_s_own_modules(folder, tmp_path_factory):
@@ -44,8 +45,11 @@ def test_the_wheel_runs_among_a_user_s_own_modules(folder, tmp_path_factory):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys; from cli.main import opt; opt(['--help'], standalone_mode=False); print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    script = "import sys; from cli.main import opt; opt(['--help'], standalone_mode=False); sys.exit(str(sys.modules))"
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False).stderr.split(
+        "'"
+    )
+    assert "cli.main" in modules
     assert not {"numpy", "onnx", "onnxruntime", "rich", "jinja2"} & set(modules)
 
 

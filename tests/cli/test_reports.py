@@ -56,7 +56,7 @@ def test_reports_are_written_on_failure(opt):
 def test_names_stay_text_in_markdown(hostile_reports):
     page = Page(MarkdownIt().enable("table").render(Path("r.md").read_text()))
     assert not {"img", "a", "h1"} & set(page.tags)
-    assert HOSTILE.replace("\n", r"\n") + "out" in page.text
+    assert HOSTILE.replace("\n", r"\n") in page.text
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

@@ -1,5 +1,5 @@
 import numpy as np
-from hypothesis import given, reject, settings
+from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 
 from optimizer.errors import Refusal
@@ -36,5 +36,6 @@ def test_explicit_windows_compute_what_onnxruntime_does(data, op, size, kernel, 
         [window] = windows_of(load_model(model).graph.nodes[0])
     except Refusal:
         reject()
+    assume(op != "MaxPool" or stride <= kernel or "auto_pad" not in attributes)  # onnxruntime refuses these
     assert run(model, {"x": np.zeros((1, 1, size), "f")})[0].shape[2] == window.output_size(size)
     assert_equivalent(model, single_node(op, size, kernel, **window_attributes([window])))
