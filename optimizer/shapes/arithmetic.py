@@ -95,7 +95,7 @@ def _gemm(node: Node) -> Shape:
         left = known_shape(node.input(0))
     if len(right) != 2 or (len(left) != 2 and node.opset < 29):
         raise Contradiction(f"{list(left)} and {list(right)} are not both matrices")
-    *rows, inner = left[::-1] if node.attrs.get("transA") else left
+    *rows, inner = (*left[:-2], *left[:-3:-1]) if node.attrs.get("transA") else left
     depth, columns = right[::-1] if node.attrs.get("transB") else right
     agreed("the inner sizes", inner, depth)
     return *rows, columns

@@ -1,7 +1,7 @@
 """Collapsing the subgraphs with which exporters compute shapes."""
 
 from optimizer.rewrite import Pass
-from passes.simplify.shapes import arguments, sharing
+from passes.simplify.shapes import arguments, grids, sharing
 
 FOLD_SHAPES = Pass(
     name="fold-shapes",
@@ -18,6 +18,7 @@ FOLD_SHAPES = Pass(
         arguments.constant_slice_bounds,
         arguments.constant_resize_scales,
         sharing.share_equal_sizes,
+        grids.slice_instead_of_index_grid,
         sharing.recompute_sizes,
         sharing.measure_earliest_tensor,
     ],

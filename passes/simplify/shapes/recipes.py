@@ -108,13 +108,15 @@ class Cookbook:
 
     def _cost(self, recipe: Ingredient) -> int:
         """The nodes that it would add."""
-        seen: set[Key] = set()
+        seen: set[Key | Node] = set()
         pending = [recipe]
         while pending and len(seen) < _MAX_COST:
             step = pending.pop()
             if isinstance(step, Recipe) and step.key not in self._ready and step.key not in seen:
                 seen.add(step.key)
                 pending += step.inputs
+            elif isinstance(step, Value):
+                seen.update(run_only_for_shape(step))
         return len(seen)
 
     def _make(self, key: Key, depth: int) -> Ingredient:
@@ -213,4 +215,21 @@ def _rank(atom: Atom) -> tuple[int, str]:
 
 
 def can_be_measured(value: Value) -> bool:
-    return bool(value.name and value.dtype) and accepts_dtype("Shape", value.graph.model.opset, 0, value.dtype)
+    """Whether Shape takes the value, and would not be all that keeps it."""
+    is_tensor = value.name and value.dtype and accepts_dtype("Shape", value.graph.model.opset, 0, value.dtype)
+    return bool(is_tensor) and not run_only_for_shape(value)
+
+
+def run_only_for_shape(value: Value) -> list[Node]:
+    """The last few of the nodes that run for nothing but the shape of this value."""
+    if not all(reader.op in ("Shape", "Size") and reader.graph is value.graph for reader, _ in value.uses):
+        return []
+    nodes: list[Node] = []
+    pending = [value]
+    while pending and len(nodes) < _MAX_DEPTH:
+        value = pending.pop()
+        node = value.producer
+        if node is not None and len(node.outputs) == 1 and value.const is None and value.data is None:
+            nodes.append(node)
+            pending += [each for each in dict.fromkeys(node.reads()) if each.only_reader is node]
+    return nodes

@@ -6,7 +6,7 @@ from typing import Any
 from optimizer.graph import Graph, Node, Shape, Value
 from optimizer.rewrite import Context, Patch, graph_rule
 from optimizer.shapes.values import DATA_OPS
-from passes.simplify.shapes.recipes import Cookbook, Ingredient, Key, Recipe, can_be_measured, key_of
+from passes.simplify.shapes.recipes import Cookbook, Ingredient, Key, Recipe, can_be_measured, key_of, run_only_for_shape
 
 
 def _values_at_entry(graph: Graph) -> list[Value]:
@@ -75,13 +75,14 @@ def recompute_sizes(graph: Graph, context: Context[Any]) -> Iterator[Patch]:
     renamed += sum(value.is_output for value in results) - len({r for v, r in results.items() if v.is_output})
     nodes, late = _effort(book.chosen)
     if (nodes + renamed, late) < _effort(present):
-        yield _patch(graph, book, results)
+        yield _patch(graph, book, results).remove_unused(*old)
 
 
 def _effort(recipes: list[Recipe]) -> tuple[int, int]:
     """The nodes, and then those that measure an inner tensor, which keeps it from being fused away."""
     measured = [recipe.inputs[0] for recipe in recipes if recipe.op in ("Shape", "Size")]
-    return len(recipes), sum(isinstance(value, Value) and value.producer is not None for value in measured)
+    inner = [value for value in measured if isinstance(value, Value) and value.producer is not None]
+    return len(recipes) + len({node for value in inner for node in run_only_for_shape(value)}), len(inner)
 
 
 def _plan(graph: Graph, old: dict[Node, None], slices_shapes: bool) -> tuple[Cookbook, dict[Value, Ingredient]]:
