@@ -103,7 +103,7 @@ def arena_as_onnxsim_counts(model: Model, target: Target) -> int:
 
 
 def onnxsim_arena(model: Model) -> int:
-    """onnxsim is told every shape, and constants are kept out of its arena as they are out of ours."""
+    """onnxsim is told every shape, with one axis for scalars, which it would skip. Constants stay out, as in ours."""
     from onnxsim import plan_activation_memory  # type: ignore[import-not-found, unused-ignore]
 
     proto = model_to_skeleton(model).proto
@@ -112,11 +112,14 @@ def onnxsim_arena(model: Model) -> int:
         if node.op == "Constant":
             del graph.node[index]
             graph.initializer.add(name=node.output.name, data_type=node.output.dtype, dims=node.output.static_shape)
-    infos = {v: helper.make_tensor_value_info(v.name, v.dtype, v.static_shape) for v in model.graph.values()}
+    infos = {v: helper.make_tensor_value_info(v.name, v.dtype, v.static_shape or [1]) for v in model.graph.values()}
     del graph.value_info[:], graph.output[:]
     graph.value_info.extend(info for value, info in infos.items() if value.producer and not value.is_output)
     graph.output.extend(infos[value] for value in model.graph.outputs)
-    return int(plan_activation_memory(proto, run_shape_inference=False).arena_bytes)
+    plan = plan_activation_memory(proto, run_shape_inference=False)
+    if plan.unplanned:
+        raise click.ClickException(f"onnxsim left out '{plan.unplanned[0]}', so the arenas cannot be compared")
+    return int(plan.arena_bytes)
 
 
 @on_corpus

@@ -78,19 +78,33 @@ def _check_views(plan: Plan) -> None:
 
 
 def _check_overwrites(plan: Plan, ranges: dict[Value, tuple[int, int]]) -> None:
+    members: dict[Value, list[Value]] = {plan.tensors[value].root: [] for value in plan.views.overwrites}
+    for value, address in plan.tensors.items():
+        if address.root in members:
+            members[address.root].append(value)
     first, last = plan.views.lifetimes.first, plan.views.lifetimes.last
-    live: dict[Value, list[Value]] = {plan.tensors[value].root: [] for value in plan.views.overwrites}
-    for value, step in first.items():
-        address = plan.tensors[value]
-        if address.root not in live:
-            continue
-        if value in plan.views.overwrites:
-            if address.region == "input":
-                raise _fail(f"'{value.name}' overwrites a graph input")
-            low, high = ranges[value]
-            live[address.root] = [other for other in live[address.root] if last[other] >= step]
-            for other in live[address.root]:
-                overlaps = ranges[other][0] < high and low < ranges[other][1]
-                if overlaps and (last[other] > step or ranges[other] != (low, high)):
-                    raise _fail(f"'{value.name}' overwrites '{other.name}', which is still needed")
-        live[address.root].append(value)
+    for values in members.values():
+        bounds = {bound: index for index, bound in enumerate(sorted({end for v in values for end in ranges[v]}))}
+        # For each stretch of the buffer between two bounds, the tensor so far that needs it longest.
+        holders: list[Value | None] = [None] * len(bounds)
+        for value in sorted(values, key=first.__getitem__):
+            for stretch in range(bounds[ranges[value][0]], bounds[ranges[value][1]]):
+                holder = holders[stretch]
+                if holder and value in plan.views.overwrites and last[holder] > first[value]:
+                    raise _fail(f"'{value.name}' overwrites '{holder.name}', which is still needed")
+                if holder is None or last[holder] < last[value]:
+                    holders[stretch] = value
+    for value in plan.views.overwrites:
+        _check_in_place(plan, ranges, value)
+
+
+def _check_in_place(plan: Plan, ranges: dict[Value, tuple[int, int]], result: Value) -> None:
+    """Each input of the node must lie exactly under its result, or be clear of it."""
+    address, (low, high) = plan.tensors[result], ranges[result]
+    if address.region == "input":
+        raise _fail(f"'{result.name}' overwrites a graph input")
+    for source in result.producer.reads() if result.producer else ():
+        if source in ranges and plan.tensors[source].root is address.root and ranges[source] != (low, high):
+            start, end = ranges[source]
+            if start < high and low < end:
+                raise _fail(f"'{result.name}' overwrites '{source.name}' while its node still reads it")

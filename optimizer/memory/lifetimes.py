@@ -7,6 +7,8 @@ from onnx import TensorProto
 
 from optimizer.graph import Graph, Node, Value
 
+_MAX_ELEMENTS = 1 << 40
+
 Orders: TypeAlias = Mapping[Graph, list[Node]]
 """Orders to try in place of those that these graphs have."""
 
@@ -63,10 +65,11 @@ def why_unplanned(value: Value) -> str | None:
         return "it holds strings"
     if not value.dtype:
         return "its type is not known"
-    if value.shape is not None:
-        for dim in value.shape:
-            if not isinstance(dim, int) or dim < 0:
-                break
-        else:
-            return None
-    return "its size is not known before the model runs"
+    if value.shape is None:
+        return "its rank is not known before the model runs"
+    elements = 1
+    for dim in value.shape:
+        if not isinstance(dim, int) or dim < 0:
+            return "its size is not known before the model runs"
+        elements *= dim or 1
+    return f"it has more than {_MAX_ELEMENTS:,} elements" if elements > _MAX_ELEMENTS else None

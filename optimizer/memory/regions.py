@@ -61,9 +61,9 @@ def place_roots(views: Views, steps: int) -> Placement:
     if sum(root.size for root in roots.values()) > MAX_TOTAL_SIZE:
         raise UsageError(f"cannot plan memory: the tensors add up to more than {MAX_TOTAL_SIZE} bytes")
     regions = {"arena": Region(0, 0)}
-    pairs = [_pair_state(views, roots, *names) for names in views.target.state]
+    pairs = [_pair_state(views, roots, owners, names) for names in views.target.state]
     if views.memory.policy == "vpu":
-        regions["cmx"] = _fill_cmx(views, roots, owners, steps)
+        regions["cmx"] = _fill_cmx(views, roots, owners)
     scratch = "ddr" if views.memory.policy == "vpu" else "arena"
     regions[scratch] = _allocate([root for root in roots.values() if root.region == "arena"], scratch, steps)
     for name in ("input", "output"):
@@ -92,24 +92,25 @@ def _gather(views: Views) -> tuple[dict[Value, Root], dict[Value, Root]]:
     return roots, owners
 
 
-def _pair_state(views: Views, roots: dict[Value, Root], output_name: str, input_name: str) -> State:
+def _pair_state(views: Views, roots: dict[Value, Root], owners: dict[Value, Root], names: tuple[str, str]) -> State:
+    output_name, input_name = names
     interface = {value.name: value for value in views.external}
     new, old = interface[output_name], interface[input_name]
     if new not in roots or old not in roots or new.shape != old.shape:
         raise UsageError(f"--state {output_name}={input_name}: both must be run-time tensors of one fixed shape")
-    writer = new.producer
+    written, last = roots[new].first, views.lifetimes.last
     # An elementwise op may read the old value as it writes the new one, but not through a view.
-    same_step_is_safe = (
-        writer is not None and writer.op in ELEMENTWISE and not any(link.parent is old for link in views.links.values())
+    same_step_is_safe = new.made_by(*ELEMENTWISE) is not None and not any(
+        root is roots[old] and last[view] >= written for view, root in owners.items()
     )
-    is_free = roots[old].last < roots[new].first + same_step_is_safe and roots[new].region == "output"
+    is_free = roots[old].last < written + same_step_is_safe and roots[new].region == "output"
     roots[old].region = "state"
     if is_free:
         roots[new].region = "state"
     return State(new, old, staged=not is_free and new is not old)
 
 
-def _fill_cmx(views: Views, roots: dict[Value, Root], owners: dict[Value, Root], steps: int) -> Region:
+def _fill_cmx(views: Views, roots: dict[Value, Root], owners: dict[Value, Root]) -> Region:
     """What hardware ops write goes into CMX in the order of execution, for as long as there is room."""
     capacity = views.memory.cmx_bytes
     wanted = {(root := owners.get(value) or roots[value]).value: root for value in views.fast}
@@ -119,7 +120,7 @@ def _fill_cmx(views: Views, roots: dict[Value, Root], owners: dict[Value, Root],
         for root in wanted.values()
         if root.region == "arena" and load.change_within([(root.first, root.last, root.size)], capacity)
     ]
-    _allocate(chosen, "cmx", steps)
+    _allocate(chosen, "cmx", steps=0)  # what spills must not depend on the search's budget
     for root in chosen:
         if root.offset + root.size > capacity:
             root.region = "arena"

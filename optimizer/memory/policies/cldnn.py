@@ -11,7 +11,7 @@ _STRIDED_WRITERS = (
     | POOLS
     | GLOBAL_POOLS
     | {"BatchNormalization", "Concat", "Conv", "ConvTranspose", "Resize", "Slice", "Split", "Upsample"}
-    | {"DequantizeLinear", "QuantizeLinear"}
+    | {"DepthToSpace", "DequantizeLinear", "QuantizeLinear"}
 )
 
 

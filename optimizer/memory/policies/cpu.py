@@ -165,7 +165,8 @@ class _Planner:
         if len(edges) == 1:
             return edges
         edges.sort(key=lambda edge: (span := self.cells[edge.part].span)[1] - span[0])
-        return [edge for edge in edges if not self._nest([edge], load, peak)]
+        tried, untried = edges[:_MAX_CELLS_COMPARED], edges[_MAX_CELLS_COMPARED:]
+        return [edge for edge in tried if not self._nest([edge], load, peak)] + untried
 
     def _why_not_nested(self, step: int, edge: Edge) -> str | None:
         part, whole = self.cells[edge.part], self.cells[edge.whole]
