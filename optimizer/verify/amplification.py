@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from optimizer.graph import Model, Value
 from optimizer.verify.audit import Audit, rounding_error
 from optimizer.verify.baseline import Trial
-from optimizer.verify.closeness import END_TO_END, Difference, is_float, measure, worst
+from optimizer.verify.closeness import Difference, is_float, measure, worst
 from optimizer.verify.interpreter import Failure
 from optimizer.verify.wiring import Wiring, as_it_was
 
@@ -25,7 +25,7 @@ def output_differences(
     return {
         info.name: Difference(False, unlike="cannot be computed")
         if isinstance(content, Failure)
-        else measure(trial.run.outputs[info.name], content, END_TO_END)
+        else measure(trial.run.outputs[info.name], content, audit.baseline.tolerance)
         for info, content in zip(model.graph.output_infos, contents, strict=True)
     }
 

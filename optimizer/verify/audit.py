@@ -40,7 +40,7 @@ class Audit:
         """The largest relative error of each claim that has been confirmed."""
         self.obstacles: dict[int, str] = {}
         """Why a claim could not be compared."""
-        self._baseline = baseline
+        self.baseline = baseline
         self._bench = bench
         self._wiring = wiring
 
@@ -56,12 +56,12 @@ class Audit:
 
     def settle(self, indices: Sequence[int], done: Probe | None = None) -> Mismatch | None:
         """Check claims on the inputs of every run, then search for inputs that reach those still unconfirmed."""
-        probes = [run.probe for run in self._baseline.runs] or list(self._first_choices())
+        probes = [run.probe for run in self.baseline.runs] or list(self._first_choices())
         for probe in probes:
             if probe is not done and (mismatch := self.check(indices, probe)):
                 return mismatch
-        further = self._baseline.prober.attempts(0, "plain", [probe.sizes for probe in probes])
-        timid = self._baseline.prober.attempts(1, "timid", [])
+        further = self.baseline.prober.attempts(0, "plain", [probe.sizes for probe in probes])
+        timid = self.baseline.prober.attempts(1, "timid", [])
         for probe in itertools.chain(itertools.islice(timid, 1), itertools.islice(further, _FURTHER_PROBES)):
             if not self.unconfirmed(indices):
                 return None
@@ -78,11 +78,11 @@ class Audit:
         return [index for index in indices if index not in self.errors]
 
     def interpreter(self, probe: Probe, wiring: Wiring | None = None, **options: Any) -> Interpreter:
-        source = self._baseline.prober.source(probe.sizes, probe.style, probe.turn)
+        source = self.baseline.prober.source(probe.sizes, probe.style, probe.turn)
         return Interpreter(self._bench, wiring or self._wiring, probe.feeds, source, **options)
 
     def _first_choices(self) -> Iterator[Probe]:
-        prober = self._baseline.prober
+        prober = self.baseline.prober
         searches = [prober.completed(given) for given in prober.given]
         searches += [prober.attempts(turn, style, []) for turn, style in prober.turns()]
         return (probe for search in searches for probe in itertools.islice(search, 1))
@@ -115,7 +115,7 @@ class Audit:
 
     def _tolerance(self, claim: Claim, old: Any, interpreter: Interpreter, strict: bool) -> Tolerance:
         """That of the coarsest type that goes into the changed nodes, or the user's if that is wider."""
-        settings = self._baseline.settings
+        settings = self.baseline.settings
         if not holds_floats(old):
             return LOCAL._replace(rtol=settings.rtol, atol=settings.atol)
         dtypes = [onnx_dtype(old.dtype), *([TensorProto.FLOAT] if interpreter.lost_precision else [])]

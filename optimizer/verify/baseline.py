@@ -51,6 +51,7 @@ class Baseline:
             if not library.is_file():
                 raise UsageError(f"--custom-op-library: {library} is not a file")
         self.settings = settings
+        self.tolerance = END_TO_END._replace(rtol=settings.rtol, atol=settings.atol)
         self.nodes: list[Node] = model.graph.walk()
         self.prober = Prober(model, self.nodes, settings, set(fixed))
         self.seeds = Seeds(original.proto, settings.seed)
@@ -74,8 +75,9 @@ class Baseline:
             raise self._raised
 
     def close(self) -> None:
-        self.runtime.abort()
-        self._thread.join()
+        if self._thread.is_alive():
+            self.runtime.abort()
+            self._thread.join()
         self.runtime.close()
 
     @property
@@ -101,13 +103,14 @@ class Baseline:
         """Run a model that has its seeds on the inputs of each run. Stops at an error."""
         trials: list[Trial] = []
         names = [info.name for info in model.proto.graph.output]
-        tolerance = END_TO_END._replace(rtol=self.settings.rtol, atol=self.settings.atol)
         try:
             for run in self.runs:
                 if not trials:
                     self.runtime.load(model)
                 outputs = dict(zip(names, self.runtime.run(run.probe.feeds), strict=True))
-                trials.append(Trial(run, {n: measure(run.outputs[n], outputs[n], tolerance) for n in self._outputs}))
+                trials.append(
+                    Trial(run, {n: measure(run.outputs[n], outputs[n], self.tolerance) for n in self._outputs})
+                )
         except RunError as error:
             trials.append(Trial(self.runs[len(trials)], {}, error))
         return trials

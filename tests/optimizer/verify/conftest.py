@@ -1,0 +1,27 @@
+import tempfile
+
+import pytest
+
+from optimizer.runtime import child, launch
+
+
+@pytest.fixture(autouse=True)
+def failing_inputs_stay_with_the_test(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+@pytest.fixture(scope="module")
+def idle_children():
+    children = []
+    yield children
+    for each in children:
+        launch.end_child(each)
+
+
+@pytest.fixture(autouse=True)
+def children_are_reused(request, idle_children, monkeypatch):
+    """Starting onnxruntime would be most of each test's time. Tests of crashes get children of their own."""
+    if "crash" not in request.node.name:
+        obtain = launch.obtain_child
+        monkeypatch.setattr(child, "obtain_child", lambda: idle_children.pop() if idle_children else obtain())
+        monkeypatch.setattr(child, "end_child", idle_children.append)

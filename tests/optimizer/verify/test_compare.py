@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from optimizer import compare, optimize
+from tests.harness import parse
+from tests.optimizer.verify.support import CRASHES, CUSTOM
+from tests.optimizer.verify.test_audit import BLIND, chaotic, relu_as, times
+
+
+def model(body, inputs="float[N, 64] x", outputs="float[N, 64] y"):
+    return parse(f"g ({inputs}) => ({outputs}) {{ {body} }}")
+
+
+def rewritten(original, *passes):
+    return optimize(original, list(passes), verify=False).to_proto()
+
+
+def test_equivalent_models():
+    assert compare(model("y = Add(x, x)"), model("k = Constant<value_float = 2.0>()  y = Mul(x, k)"))
+
+
+def test_errors_are_given_for_each_output_with_the_first_tensor_that_differs():
+    outputs = "float[N, 64] y, float[N, 64] z"
+    first, second = (model(f"t = {op}(x)  y = Neg(t)  z = Sin(x)", outputs=outputs) for op in ("Erf", "Tanh"))
+    verification = compare(first, second).report["verification"]
+    y, z = verification["outputs"]
+    assert (verification["verdict"], verification["culprit"]["tensor"]) == ("failed", "t")
+    assert 0.07 < y["max_abs_error"] < 0.09 and 0.07 < y["max_rel_error"] < 0.2
+    assert (z["status"], z["max_abs_error"]) == ("identical", 0)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "verdict", "text"),
+    [
+        ("float[N, 64] x, float[1] w", "float[N, 64] y", "failed", "input 'w' is only in the second model"),
+        ("float[1, 64] x", "float[1, 64] y", "failed", "input 'x' is"),
+        ("double[N, 64] x", "double[N, 64] y", "failed", "DOUBLE"),
+        ("float[B, 64] x", "float[B, 64] y", "passed", "Bx64"),
+    ],
+)
+def test_differences_of_interface(inputs, outputs, verdict, text):
+    comparison = compare(model("y = Neg(x)"), model("y = Neg(x)", inputs, outputs))
+    assert comparison.verdict == verdict
+    assert text in comparison.report["verification"]["interface"][0]
+
+
+def test_a_chaotic_model_is_compared_tensor_by_tensor():
+    assert compare(chaotic(), rewritten(chaotic(), times(1 / 3)))
+    assert compare(chaotic(), rewritten(chaotic(), times(1.001 / 3))).verdict == "failed"
+
+
+@pytest.mark.parametrize("case", ["flat", "all NaN", "branch never taken", "loop never entered", "after a custom op"])
+def test_outputs_that_tell_nothing_do_not_make_models_equivalent(case):
+    original = parse(BLIND[case])
+    assert compare(original, original)
+    assert compare(original, rewritten(original, relu_as(0)))
+    assert not compare(original, rewritten(original, relu_as(0.1)))
+
+
+def test_different_custom_ops_are_inconclusive():
+    first, second = (parse(CUSTOM + f"g (float[3] x) => (float[3] y) {{ y = my.{op}(x) }}") for op in "AB")
+    assert compare(first, second).verdict == "inconclusive"
+
+
+def test_random_ops_are_matched_by_order_when_names_differ():
+    first, second = (model(f"{name} = RandomNormalLike(x)  y = Add({name}, x)") for name in "ab")
+    assert compare(first, second)
+
+
+def test_a_crash_of_either_model_is_inconclusive():
+    sound = parse("g (float[3] x) => (float[3] y) { y = Identity(x) }")
+    assert compare(sound, parse(CRASHES)).verdict == compare(parse(CRASHES), sound).verdict == "inconclusive"
+
+
+def test_a_default_that_became_a_constant_is_only_noted():
+    weight = np.ones(64, np.float32)
+    first = parse("g (float[64] x, float[64] w) => (float[64] y) { y = Mul(x, w) }", w=weight)
+    comparison = compare(first, parse("g (float[64] x) => (float[64] y) { y = Mul(x, w) }", w=weight))
+    assert comparison and comparison.report["verification"]["interface"]

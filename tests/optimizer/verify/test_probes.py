@@ -1,0 +1,125 @@
+"""Each model runs only on inputs that meet a condition, which has to be derived or searched for."""
+
+import numpy as np
+import pytest
+
+from optimizer.errors import UsageError
+from optimizer.io.load import build_model, load
+from optimizer.verify import Verifier, VerifySettings
+from tests.harness import parse
+
+
+def found(model, **settings):
+    skeleton = load(parse(model) if isinstance(model, str) else model).skeleton
+    with Verifier(skeleton, build_model(skeleton), VerifySettings(**settings)) as verifier:
+        verifier._baseline.wait()
+        return [run.probe.feeds for run in verifier._baseline.runs]
+
+
+def test_floats_are_signed_and_sizes_differ_between_dimensions_and_runs():
+    runs = found("g (float[N, A, B] x) => (float[N, A, B] y) { y = Relu(x) }")
+    assert len(set(runs[0]["x"].shape)) == 3 and 1 not in runs[0]["x"].shape
+    assert len({run["x"].shape for run in runs}) == len(runs) > 2
+    assert runs[0]["x"].min() < 0 < runs[0]["x"].max()
+
+
+def test_the_seed_decides_the_values():
+    model = "g (float[8] x) => (float[8] y) { y = Relu(x) }"
+    first, again, other = (found(model, seed=seed)[0]["x"].tolist() for seed in (0, 0, 1))
+    assert first == again != other
+
+
+def test_indices_span_their_table():
+    text = "g (int32[N, 64] a) => (float[N, 64, 2] y) { i = Cast<to = 7>(a)  y = Gather(table, i) }"
+    indices = found(parse(text, table=(1000, 2)))[0]["a"]
+    assert 0 <= indices.min() < 100 and 900 < indices.max() < 1000
+
+
+def test_lengths_fit_their_sequence():
+    text = 'g (float[T, N, 3] x, int32[N] n) => (float[T, 1, N, 2] y) { y = RNN<hidden_size = 2>(x, w, r, "", n) }'
+    for feeds in found(parse(text, w=(1, 2, 3), r=(1, 2, 2))):
+        assert feeds["n"].max() == len(feeds["x"]) and feeds["n"].min() > 0
+
+
+def test_related_dimensions_are_solved():
+    text = "g (float[P] a, float[S] b, float[T] c) => (float[T] y) { j = Concat<axis = 0>(a, b)  y = Add(j, c) }"
+    feeds = found(text)[0]
+    assert len(feeds["a"]) + len(feeds["b"]) == len(feeds["c"])
+
+
+def test_a_size_that_a_weight_fixes_is_solved():
+    text = "g (float[N, 1, H, W] x) => (float[N, 2] y) { f = Flatten(x)  y = MatMul(f, w) }"
+    assert found(parse(text, w=(37 * 37, 2)))[0]["x"].shape[2:] == (37, 37)
+
+
+def test_sizes_are_divisible_where_strides_demand_it():
+    text = """g (float[1, 1, H, W] x) => (float[1, 1, H, W] y) {
+        p = MaxPool<kernel_shape = [32, 32], strides = [32, 32]>(x)  u = Resize(p, "", scales)  y = Add(u, x) }"""
+    runs = found(parse(text, scales=np.float32([1, 1, 32, 32])))
+    assert len(runs) > 1 and all(size % 32 == 0 for feeds in runs for size in feeds["x"].shape[2:])
+
+
+def test_a_batch_that_only_works_at_one_is_found():
+    text = "g (float[N, 6] x) => (float[2, 3] y) { y = Reshape(x, shape) }"
+    assert found(parse(text, shape=[2, 3]))[0]["x"].shape == (1, 6)
+
+
+def test_values_that_steer_branches_are_tried():
+    text = """g (float[4] x, int64 a) => (float[4] y) { c = Equal(a, rate)
+        y = If(c) <then_branch = t () => (float[4] p) { p = Neg(x) },
+                   else_branch = e () => (float[4] q) { q = Sin(x) }> }"""
+    assert {int(feeds["a"]) == 22050 for feeds in found(parse(text, rate=np.int64(22050)))} == {True, False}
+
+
+def test_integer_divisors_are_never_zero():
+    assert all(run["b"].all() for run in found("g (int64[99] a, int64[99] b) => (int64[99] y) { y = Div(a, b) }"))
+
+
+def test_an_input_of_unknown_rank_gets_the_shape_that_its_reader_needs():
+    model = parse("g (float[] x) => (float[] y) { y = Conv(x, w) }", w=(2, 5, 3, 3))
+    assert found(model)[0]["x"].shape[1] == 5
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "g (seq(float[N]) s) => (float[M] y) { y = ConcatFromSequence<axis = 0>(s) }",
+        "g (optional(float[3]) o) => (bool y) { y = OptionalHasElement(o) }",
+        "g (string[3] s) => (string[3] y) { y = Identity(s) }",
+        "g (int4[3] q, float8e4m3fn[3] f) => (float[3] y, float[3] z) { y = Cast<to = 1>(q)  z = Cast<to = 1>(f) }",
+        "g (float[N, 9] x, int64[1] k) => (float[N, K] y, int64[N, K] i) { y, i = TopK(x, k) }",
+    ],
+)
+def test_every_kind_of_input_can_be_made(text):
+    assert found(parse(text, opset=21))
+
+
+TWO = "g (float[N, T] a, float[N, T] b) => (float[N, T] y) { y = Add(a, b) }"
+
+
+def test_a_test_shape_holds_for_every_run_and_related_input():
+    assert {feeds["b"].shape for feeds in found(TWO, test_shapes={"a": (5, 40)})} == {(5, 40)}
+
+
+def test_test_shapes_that_contradict_each_other_are_refused():
+    with pytest.raises(UsageError, match="'T' is given as 40 and as 41"):
+        found(TWO, test_shapes={"a": (5, 40), "b": (5, 41)})
+
+
+def test_inputs_that_the_user_leaves_out_are_made_to_match():
+    [feeds] = found(TWO, input_data=[{"a": np.ones((3, 21))}])
+    assert feeds["a"].dtype == np.float32 and feeds["b"].shape == (3, 21)
+
+
+def test_given_inputs_on_which_the_model_fails_are_refused():
+    with pytest.raises(UsageError, match="does not run on these inputs"):
+        found(TWO, input_data=[{"a": np.ones((3, 2)), "b": np.ones((3, 5))}])
+
+
+def test_a_library_that_does_not_load_is_refused(tmp_path):
+    library = tmp_path / "kernels.so"
+    with pytest.raises(UsageError, match="is not a file"):
+        found(TWO, custom_op_libraries=[library])
+    library.write_text("text")
+    with pytest.raises(UsageError, match="--custom-op-library"):
+        found(TWO, custom_op_libraries=[library])

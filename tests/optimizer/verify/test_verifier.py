@@ -1,0 +1,184 @@
+import json
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+
+from optimizer import optimize
+from optimizer.errors import MismatchError
+from optimizer.rewrite import Pass, graph_rule
+from tests.harness import parse
+from tests.optimizer.verify.support import (
+    CRASHES,
+    CUSTOM,
+    HANGS,
+    NEG_AS_MUL,
+    assert_convicted,
+    assert_passed,
+    drop,
+    one_rule,
+    swap,
+    verify,
+)
+
+CHAIN = "g (float[N, 64] x) => (float[N, 64] y) { a = Neg(x)  [culprit] b = Relu(a)  c = Neg(b)  y = Add(c, x) }"
+
+
+def test_right_rewrites_pass_end_to_end():
+    verification = verify(CHAIN, NEG_AS_MUL)
+    assert_passed(verification, end_to_end=2, local=0)
+    assert len({shapes["x"][0] for shapes in verification["input_shapes"]}) > 1
+
+
+def test_the_first_wrong_rewrite_is_named_and_its_inputs_reproduce_it(tmp_path):
+    saved = tmp_path / "failing.npz"
+    verification = verify(CHAIN, NEG_AS_MUL, swap("Relu", "Abs"), swap("Add", "Sub"), failing_inputs=saved)
+    assert_convicted(verification)
+    culprit = verification["culprit"]
+    assert (culprit["rewrite"], culprit["removed"], culprit["tensor"]) == (3, ["culprit"], "b")
+    assert str(saved) in verification["message"]
+    json.dumps(verification, allow_nan=False)
+    assert verify(CHAIN, swap("Relu", "Abs"), input_data=saved)["runs"] == 1
+    assert_passed(verify(CHAIN, swap("Relu", "Abs"), skip="suspect"))
+
+
+def test_a_mismatch_writes_nothing(tmp_path):
+    with pytest.raises(MismatchError):
+        optimize(parse(CHAIN), swap("Relu", "Abs"), output=tmp_path / "out.onnx", failing_inputs=tmp_path / "f.npz")
+    assert [path.name for path in tmp_path.iterdir()] == ["f.npz"]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_frozen_dimension_is_caught(size):
+    model = "g (float[N, 4, 2] x) => (float[N, 8] y) { y = Flatten(x) }"
+    frozen = one_rule("Flatten", lambda patch, node: patch.op("Reshape", node.input(0), np.array([size, -1])))
+    assert_convicted(verify(model, frozen))
+
+
+def test_a_bound_beyond_the_usual_sizes_is_reached():
+    model = parse("g (float[1, T] x) => (float[1, U] y) { y = Slice(x, s, e, a) }", s=[0], e=[512], a=[1])
+    assert_convicted(verify(model, drop("Slice")))
+
+
+def test_a_far_threshold_is_reached():
+    model = parse('g (float[256] x) => (float[256] y) { y = Clip(x, "", top) }', top=np.float32(300))
+    assert_convicted(verify(model, drop("Clip")))
+
+
+def test_a_tie_is_tried():
+    model = parse("g (float[256] x) => (bool[256] y) { y = Greater(x, zero) }", zero=np.float32(0))
+    assert_convicted(verify(model, swap("Greater", "GreaterOrEqual")))
+
+
+def test_a_small_output_gets_a_small_tolerance():
+    model = parse("g (float[64] x) => (float[64] y) { a = Relu(x)  y = Mul(a, tiny) }", tiny=np.float32(1e-12))
+    assert_convicted(verify(model, drop("Relu")))
+
+
+def test_a_fault_within_the_tolerance_of_a_large_output_is_caught():
+    model = parse(
+        "g (float[64] x) => (float[128] y) { a = Mul(x, k)  b = Erf(x)  y = Concat<axis = 0>(a, b) }", k=np.float32(1e3)
+    )
+    assert_convicted(verify(model, swap("Erf", "Tanh")))
+
+
+def test_a_tiny_term_that_matters_downstream_is_caught():
+    model = parse("g (float[64] x) => (float[64] y) { a = Relu(x)  b = Add(a, e)  y = Log(b) }", e=np.float32(1e-9))
+    assert_convicted(verify(model, drop("Add")))
+
+
+def test_rounding_that_adds_up_beyond_the_tolerance_asked_for_is_bisected():
+    model = parse("g (float[64] x) => (float[64] y) { a = Neg(x)  y = Div(a, k) }", k=np.float32(3))
+    by_inverse = one_rule("Div", lambda patch, node: patch.op("Mul", node.input(0), patch.constant(1 / 3, 1)))
+    assert_passed(verify(model, NEG_AS_MUL, by_inverse))
+    verification = verify(model, NEG_AS_MUL, by_inverse, rtol=0, atol=0)
+    assert_convicted(verification)
+    assert verification["culprit"]["rewrite"] == 2
+
+
+def test_a_wider_tolerance_admits_a_lossy_rewrite():
+    model = "g (float[64] x) => (float[64] y) { y = Erf(x) }"
+    assert_passed(verify(model, swap("Erf", "Tanh"), rtol=0.2))
+
+
+def test_a_default_that_is_taken_for_a_constant_is_caught():
+    model = parse("g (float[8] x, float[8] w) => (float[8] y) { y = Mul(x, w) }", w=np.ones(8, np.float32))
+    assert_convicted(verify(model, drop("Mul")))
+
+
+RANDOM = """g (float[64] x) => (float[64] y) {
+    i = Identity(x)  a = RandomNormalLike(i)  b = RandomNormalLike(i)  c = Sub(a, b)  y = Add(c, x)
+}"""
+
+
+def test_random_ops_draw_the_same_in_both_models():
+    afresh = one_rule("RandomNormalLike", lambda p, n: None if n.name else p.op(n.op, n.input(0), name="new"))
+    assert_passed(verify(RANDOM, drop("Identity"), afresh))
+    result = optimize(parse(RANDOM)).to_proto()
+    assert not any(node.attribute for node in result.graph.node)
+
+
+def test_merged_random_ops_are_caught():
+    def first_draw(patch, node):
+        return node.input(0).readers[0].output if node.output.name == "b" else None
+
+    assert_convicted(verify(RANDOM, one_rule("RandomNormalLike", first_draw)))
+
+
+def test_a_change_made_behind_the_log_is_caught():
+    @graph_rule
+    def meddle(graph, context):
+        graph.nodes[1].proto.op_type = "Abs"
+        return ()
+
+    verification = verify(CHAIN, Pass("meddle", "Changes a node in place.", [meddle]))
+    assert verification["verdict"] == "failed"
+
+
+def test_a_new_violation_of_the_checker_fails():
+    def with_stray_attribute(patch, node):
+        new = patch.node("Abs", node.input(0), name="stray")
+        new.proto.attribute.append(onnx.helper.make_attribute("surplus", 1))
+        return patch.op("Max", node.input(0), patch.op("Min", new.output, node.input(0)), patch.constant(0, 1))
+
+    assert_convicted(verify(CHAIN, one_rule("Relu", with_stray_attribute)))
+
+
+def test_an_old_violation_of_the_checker_is_allowed():
+    model = parse(CHAIN)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    with pytest.raises(onnx.checker.ValidationError):
+        onnx.checker.check_model(model)
+    assert_passed(verify(model, NEG_AS_MUL))
+
+
+def test_a_changed_interface_fails():
+    @graph_rule
+    def rename(graph, context):
+        graph.output_infos[0].type.tensor_type.shape.dim[0].dim_param = "M"
+        graph.model.changed = True
+        return ()
+
+    verification = verify(CHAIN, Pass("rename", "Renames a dimension.", [rename]))
+    assert verification["verdict"] == "failed" and "interface" in verification["message"]
+
+
+def test_an_unchanged_model_passes_although_it_cannot_run():
+    verification = verify(CUSTOM + "g (float[3] x) => (float[3] y) { y = my.Op(x) }")
+    assert_passed(verification)
+    assert "identical" in verification["message"]
+
+
+def test_conversion_to_another_opset_needs_a_run():
+    assert_passed(verify(CHAIN, NEG_AS_MUL, opset=18))
+    assert verify(CUSTOM + "g (float[3] x) => (float[3] y) { y = my.Op(x) }", opset=18)["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize("passes", [[drop("Identity")], [NEG_AS_MUL]])
+@pytest.mark.parametrize(("model", "cause"), [(CRASHES, "crashed (SIGSEGV)"), (HANGS, "did not finish within 2 s")])
+def test_a_crash_or_hang_is_inconclusive_and_leaves_no_process(model, cause, passes):
+    before = set(psutil.Process().children())
+    verification = verify(model, *passes, timeout=2)
+    assert verification["verdict"] == "inconclusive" and cause in verification["message"]
+    assert set(psutil.Process().children()) <= before
