@@ -53,7 +53,7 @@ def inline_calls(graph: Graph, context: Context[Options]) -> Iterator[Patch | Re
             reason = f"inlining would add about {format_size(growth)}; pass -p inline-functions:max-growth={growth}"
             require(fits or sites[key] == 1, reason)
             if imports := _missing_imports(functions[key], functions, model):
-                yield Patch(call).edit_header(lambda header: _add_imports(header, imports))  # noqa: B023
+                yield Patch(call).edit_header(lambda header: _add_imports(header, imports))
             patch = _inlined(call, functions[key])
         except Refusal as refusal:
             yield Refusal(refusal.reason, call)

@@ -1,0 +1,193 @@
+"""Random valid models, each with inputs that it runs on and the outputs that it gives."""
+
+import math
+import re
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tests import harness
+from tests.fuzz import motifs, mutations
+from tests.fuzz.builder import Builder, Unfit, inferred, need, rename
+from tests.fuzz.steps import FAMILIES, STEPS
+
+_OPSETS = (9, 10, 11, 12, 13, 13, 14, 15, 16, 17, 17, 18, 18, 19, 20, 21, 22, 23, 24, 25)
+_DTYPES = ["float32"] * 8 + ["float64", "float16", "int64", "int32", "bool"]
+_MAX_ELEMENTS = 200_000
+
+
+class Case(NamedTuple):
+    model: onnx.ModelProto
+    runs: list[tuple[dict, list]]
+    """Inputs, and the outputs for them."""
+
+
+def generate(seed):
+    """The case for a seed, or None if the draw was not a valid model."""
+    rng = Random(seed)
+    try:
+        b = _from_motif(rng) if rng.random() < 0.6 else _from_steps(rng)
+    except Unfit:
+        return None
+    for _ in range(rng.choice([0, 1, 1, 2, 2, 3, 4])):
+        any(b.attempt(rng.choice(mutations.MUTATIONS)) for _ in range(3))
+    while b.chance(0.25):
+        if b.attempt(rng.choice(mutations.WRAPPERS)) and b.chance(0.4):
+            _grow(b, STEPS, 2)
+    if b.chance(0.05):
+        b.attempt(mutations.use_ir_version_3)
+    return runnable_case(b.model, rng) if all(map(_is_small, b.values.values())) else None
+
+
+def _is_small(var):
+    return math.prod(size if isinstance(size, int) else 5 for size in var.shape) <= _MAX_ELEMENTS
+
+
+def _draw_motif(rng):
+    model = motifs.build(rng.choice(rng.choice(list(motifs.motifs_by_rule().values()))))
+    for info in model.graph.output:
+        info.ClearField("type")
+    del model.graph.value_info[:]
+    need(any(not entry.domain for entry in model.opset_import))
+    return model
+
+
+def _from_motif(rng):
+    b = Builder(rng, _draw_motif(rng))
+    while b.chance(0.25):
+        b.attempt(_chain_motif)
+    if b.chance(0.3):
+        _grow(b, STEPS, 3)
+    return b
+
+
+def _chain_motif(b):
+    """Append another motif, which reads values that are already there where they fit."""
+    other = _draw_motif(b.rng)
+    need(not other.functions and other.ir_version > 3 and b.model.ir_version > 3)
+    prefix, bound = b.fresh("m"), {}
+    for var in Builder(b.rng, other).values.values():
+        if any(info.name == var.name for info in other.graph.input) and (source := _source_for(b, var)):
+            bound[var.name] = source
+    need(not any(tensor.name in bound for tensor in other.graph.initializer))
+    rename(other.graph, lambda name: bound.get(name, f"{prefix}_{name}"))
+    b.graph.input.extend(info for info in other.graph.input if info.name not in bound.values())
+    b.graph.initializer.extend(other.graph.initializer)
+    b.graph.node.extend(other.graph.node)
+    for info in other.graph.output:
+        mutations.expose(b, info.name)
+
+
+def _source_for(b, wanted):
+    def fits(var):
+        sizes = zip(var.shape, wanted.shape, strict=False)
+        return var.rank == wanted.rank and all(ours == theirs or isinstance(theirs, str) for ours, theirs in sizes)
+
+    peers = [var for var in b.values.values() if var.dtype == wanted.dtype]
+    if fitting := [var.name for var in peers if fits(var)]:
+        return fitting[-1]
+    if peers and all(isinstance(size, int) for size in (*peers[-1].shape, *wanted.shape)) and 0 not in peers[-1].shape:
+        indices = np.arange(math.prod(wanted.shape)).reshape(wanted.shape) % math.prod(peers[-1].shape)
+        return b.op("Gather", b.op("Reshape", peers[-1], b.constant([-1])), b.constant(indices))
+    return None
+
+
+def _from_steps(rng):
+    opset = helper.make_opsetid("", rng.choice(_OPSETS))
+    model = helper.make_model(helper.make_graph([], "random", [], []), opset_imports=[opset], ir_version=10)
+    b = Builder(rng, model)
+    sizes = [1, 1, 2, 3, 3, 4, 4, 6, "N", "M"] + [0] * b.chance(0.1)
+    shape = [rng.choice(sizes) for _ in range(rng.choice([0, 1, 2, 2, 2, 3, 3, 4, 4, 4]))]
+    b.attempt(Builder.input, np.dtype(rng.choice(_DTYPES)), shape)
+    _grow(b, rng.choice(FAMILIES) * 6 + STEPS[:: rng.randint(1, 4)], 8)
+    need(b.graph.node)
+    return b
+
+
+def _grow(b, steps, most):
+    for _ in range(b.rng.randint(most // 4 + 1, most)):
+        any(b.attempt(lambda b: b.choice(steps)(b, b.pick())) for _ in range(4))
+    read = {name for node in b.graph.node for name in node.input}
+    for position, node in enumerate(reversed(b.graph.node)):
+        for name in node.output:
+            if name in b.values and name not in read and (position == 0 or b.chance(0.85)):
+                mutations.expose(b, name)
+
+
+def runnable_case(model, rng):
+    """Run the model, and declare its outputs. None unless it runs and onnx's checker accepts it."""
+    try:
+        session = harness.open_session(model)
+        typed = inferred(model)
+    except Exception:  # onnxruntime's errors have no common base
+        return None
+    runs = []
+    for attempt in range(7):
+        try:
+            feeds = _feeds(model, rng, attempt)
+            runs.append((feeds, session.run(None, feeds)))
+        except Exception:
+            continue
+        if len(runs) == 3:
+            break
+    if not runs or not model.graph.output:
+        return None
+    for index, (info, found) in enumerate(zip(model.graph.output, typed.graph.output, strict=True)):
+        info.type.CopyFrom(found.type)
+        if isinstance(runs[0][1][index], np.ndarray) and not _declare(info, [each[index] for _, each in runs]):
+            return None
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return None
+    return Case(model, runs)
+
+
+def _declare(info, arrays):
+    """Fill in what inference left open. False if onnx and onnxruntime disagree on the shape."""
+    tensor = info.type.tensor_type
+    if not tensor.HasField("shape"):
+        dtype = helper.np_dtype_to_tensor_dtype(arrays[0].dtype)
+        info.type.CopyFrom(helper.make_tensor_type_proto(dtype, [None] * arrays[0].ndim))
+    for dim in tensor.shape.dim:
+        if dim.dim_param.startswith("unk__"):
+            dim.Clear()
+    return all(
+        array.ndim == len(tensor.shape.dim)
+        and all(
+            dim.dim_value == size
+            for dim, size in zip(tensor.shape.dim, array.shape, strict=True)
+            if dim.HasField("dim_value")
+        )
+        for array in arrays
+    )
+
+
+def _feeds(model, rng, attempt):
+    """Even attempts are bold. Odd ones keep to sizes and integers that are more likely to be valid."""
+    arrays = np.random.default_rng(rng.getrandbits(32))
+    defaults = {tensor.name: tensor for tensor in model.graph.initializer}
+    sizes, feeds, common = {}, {}, rng.choice([1, 2, 4, 6, 8])
+
+    def size_of(dim):
+        if dim.HasField("dim_value"):
+            return dim.dim_value
+        known = re.search(r"_was(\d+)$", dim.dim_param)
+        size = (int(known[1]) if known else common) if attempt % 2 else rng.choice([1, 2, 3, 4, 5, 7])
+        return sizes.setdefault(dim.dim_param, size) if dim.dim_param else size
+
+    for info in model.graph.input:
+        shape = [size_of(dim) for dim in info.type.tensor_type.shape.dim]
+        dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+        if info.name in defaults:
+            if model.ir_version > 3 and dtype.kind == "f":
+                feeds[info.name] = np.asarray(numpy_helper.to_array(defaults[info.name]) * 1.5 + 0.25, dtype)
+        elif dtype.kind == "f":
+            feeds[info.name] = np.asarray(arrays.standard_normal(shape) * 2, dtype)
+        else:
+            low, high = (0, 2) if attempt % 2 or dtype.kind == "b" else (-5 * (dtype.kind == "i"), 9)
+            feeds[info.name] = np.asarray(arrays.integers(low, high, shape)).astype(dtype)
+    return feeds
