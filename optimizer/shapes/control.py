@@ -8,7 +8,7 @@ from onnx import TensorProto
 from optimizer.graph.dims import Dim, leaves, unknown
 from optimizer.graph.ir import Graph, Node, Value
 from optimizer.shapes.declared import without_shapes, without_sizes
-from optimizer.shapes.elements import elements, numbers
+from optimizer.shapes.elements import MAX_ELEMENTS, elements, numbers
 from optimizer.shapes.facts import Facts, assign, checked_axis, facts_of, learn, plainest
 from optimizer.shapes.floors import larger, ordered
 
@@ -46,7 +46,9 @@ def infer_if(node: Node, infer_graph: InferGraph) -> list[Facts]:
 
 
 def _told(value: Value) -> Facts:
-    return facts_of(value)._replace(data=elements(value) if value.const and value.const.size <= 64 else value.data)
+    return facts_of(value)._replace(
+        data=elements(value) if value.const and value.const.size <= MAX_ELEMENTS else value.data
+    )
 
 
 def _common(a: Facts, b: Facts) -> Facts:
@@ -91,12 +93,12 @@ def infer_scan(node: Node, infer_graph: InferGraph) -> list[Facts]:
     if node.opset < 9:
         return infer_other(node, infer_graph)
     inputs, count = list(body.inputs), len(body.inputs) - scanned
-    lengths = [unknown()]
+    lengths: list[Dim] = [unknown()]
     for index, axis in enumerate(node.attrs.get("scan_input_axes") or (0,) * scanned, start=count):
         source = node.input(index)
         if (shape := source.shape) is not None:
             axis = checked_axis(axis, len(shape))
-            lengths.append(shape[axis])  # type: ignore[arg-type]
+            lengths.append(shape[axis])
             shape = shape[:axis] + shape[axis + 1 :]
         learn(inputs[index], Facts(source.dtype, shape))
     states = _settle(body, inputs[:count], [facts_of(node.input(index)) for index in range(count)], infer_graph)

@@ -36,7 +36,7 @@ def axis_slices(node: Node, rank: int) -> list[AxisSlice]:
     starts, ends = dims_operand(node, "starts") or (), dims_operand(node, "ends") or ()
     axes = numbers_operand(node, "axes") or range(len(starts))
     steps = dims_operand(node, "steps") or (1,) * len(starts)
-    return [AxisSlice(checked_axis(axis, rank), *rest) for axis, *rest in zip(axes, starts, ends, steps, strict=True)]  # type: ignore[arg-type]
+    return [AxisSlice(checked_axis(axis, rank), *rest) for axis, *rest in zip(axes, starts, ends, steps, strict=True)]
 
 
 @shape_rule("Slice")

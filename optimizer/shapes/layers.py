@@ -89,7 +89,8 @@ def _batch_normalization(node: Node) -> list[Shape | None]:
 def _layer_normalization(node: Node) -> list[Shape | None]:
     shape = known_shape(node.input())
     axis = checked_axis(node.attr("axis"), len(shape))
-    return [shape] + [shape[:axis] + (1,) * (len(shape) - axis)] * 2
+    statistics = shape[:axis] + (1,) * (len(shape) - axis)
+    return [shape, statistics, statistics]
 
 
 @shape_rule("Resize", "Upsample")

@@ -1,6 +1,7 @@
 """Shapes of the ops that regroup, repeat or create elements."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from optimizer.errors import Refusal
@@ -22,16 +23,25 @@ def _reshape(node: Node) -> Shape | None:
     dims = [_reshaped_dim(node, target, axis) if copies else _literal_dim(node, d) for axis, d in enumerate(target)]
     open_axes = [axis for axis, dim in enumerate(dims) if dim is None]
     others = [dim for dim in dims if dim is not None]
-    if -1 in target:
+    if -1 in target and copies:
         for dim in others:
             note_floor(node, dim, 1)
     if source is not None and len(open_axes) <= 1:
         total, known = math.prod(source), math.prod(others)
         if _cannot_hold(total, known, bool(open_axes)):
             raise Contradiction(f"{list(source)} cannot be reshaped to {list(target)}")
-        if open_axes and known != 0 and (target[open_axes[0]] == -1 or ordered(node.graph, 1, known)):
+        if open_axes and known != 0 and _settle_the_rest(node, others, target[open_axes[0]] == -1):
             dims[open_axes[0]] = _remaining_size(source, others)
     return tuple(unknown() if dim is None else dim for dim in dims)
+
+
+def _settle_the_rest(node: Node, others: Sequence[Dim], is_inferred: bool) -> bool:
+    """Whether the input's size divided by these gives the open axis."""
+    doubtful = [dim for dim in others if not ordered(node.graph, 1, dim)]
+    if not doubtful or not is_inferred:
+        return not doubtful
+    # Without allowzero, -1 beside a 0 fails. With it, onnxruntime leaves the axes of size 0 out of the division.
+    return not node.attrs.get("allowzero") or not Counter(doubtful) - Counter(node.input().shape)
 
 
 def _cannot_hold(total: Dim, known: Dim, has_open_axis: bool) -> bool:

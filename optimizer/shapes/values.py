@@ -14,7 +14,7 @@ from optimizer.graph.ir import Graph, Node, Value
 from optimizer.graph.operands import fixed_shape, known_shape
 from optimizer.graph.tensor import Array
 from optimizer.graph.traits import RESHAPES
-from optimizer.shapes.elements import INTEGER_RANGES, elements, floats, named_elements, numbers, numbers_operand
+from optimizer.shapes.elements import INTEGER_RANGES, floats, named_elements, numbers, numbers_operand
 from optimizer.shapes.floors import larger, note_floor, ordered, smaller, truncated_quotient
 from optimizer.shapes.indexing import axis_slices, split_sizes
 
@@ -36,8 +36,7 @@ def output_data(node: Node, index: int, dtype: int, shape: tuple[int, ...]) -> t
         items = _RULES[node.op](node, shape)
     if items is None or len(items) != math.prod(shape):
         return None
-    is_computed = node.op not in _MOVES
-    if is_computed:
+    if node.op not in _MOVES:
         items = [item if item is not None and _fits(item, dtype) else None for item in items]
     if items and all(item is None for item in items):
         return None
@@ -51,7 +50,7 @@ def _fits(item: Dim, dtype: int) -> bool:
         return True
     if not isinstance(item, Expr) or max(map(abs, item.terms.values())) > _MAX_FACTOR_BY_DTYPE.get(dtype, 0):
         return False
-    return all(leaf.bounds[0] >= 0 and (leaf.bounds[1] <= most or leaf.bounds[1] == math.inf) for leaf in leaves(item))
+    return all(leaf.bounds in ((0, math.inf), (0, 1)) for leaf in leaves(item))
 
 
 def _items(value: Value) -> tuple[Dim, ...]:
@@ -68,10 +67,6 @@ def _flat(array: Array) -> Items:
     return list(np.asarray(array, object).flat)
 
 
-def _has_known_input(node: Node) -> bool:
-    return any(value.const is not None or value.data is not None for value in node.reads())
-
-
 def _shape(node: Node, shape: tuple[int, ...]) -> Items:
     dims = known_shape(node.input())[node.attrs.get("start") : node.attrs.get("end")]
     for dim in dims:
@@ -81,7 +76,7 @@ def _shape(node: Node, shape: tuple[int, ...]) -> Items:
 
 def _cast(node: Node, shape: tuple[int, ...]) -> Items | None:
     to_bool = (node.attrs.get("to") or node.input(-1).dtype) == TensorProto.BOOL
-    if (items := elements(node.input())) is not None:
+    if (items := named_elements(node.input())) is not None:
         return [_negated(_equal(node.graph, item, 0)) for item in items] if to_bool else items
     if (array := floats(node.input())) is None:
         return None
@@ -90,7 +85,7 @@ def _cast(node: Node, shape: tuple[int, ...]) -> Items | None:
 
 def _gather(node: Node, shape: tuple[int, ...]) -> Items | None:
     source, indices = node.input(), numbers(node.input(1))
-    if indices is None or (items := elements(source)) is None:
+    if indices is None or (items := named_elements(source)) is None:
         return None
     if source.rank == 1:
         return [items[index] for index in indices]
@@ -98,8 +93,6 @@ def _gather(node: Node, shape: tuple[int, ...]) -> Items | None:
 
 
 def _slice(node: Node, shape: tuple[int, ...]) -> Items | None:
-    if elements(node.input()) is None:
-        return None
     array = _array(node.input())
     for part in axis_slices(node, array.ndim):
         if (indices := part.indices(array.shape[part.axis])) is None:
@@ -109,16 +102,12 @@ def _slice(node: Node, shape: tuple[int, ...]) -> Items | None:
 
 
 def _concat(node: Node, shape: tuple[int, ...]) -> Items | None:
-    if not _has_known_input(node):
-        return None
     if len(shape) == 1:
         return [item for value in node.reads() for item in _items(value)]
     return _flat(np.concatenate([_array(value) for value in node.reads()], node.attr("axis", 1)))
 
 
 def _split(node: Node, index: int) -> Items | None:
-    if elements(node.input()) is None:
-        return None
     array, axis = _array(node.input()), node.attr("axis", 0)
     sizes = split_sizes(node, array.shape[axis])
     start, size = sum(sizes[:index]), sizes[index]
@@ -128,16 +117,16 @@ def _split(node: Node, index: int) -> Items | None:
 
 
 def _transpose(node: Node, shape: tuple[int, ...]) -> Items | None:
-    return elements(node.input()) and _flat(_array(node.input()).transpose(node.attrs.get("perm")))
+    return _flat(_array(node.input()).transpose(node.attrs.get("perm")))
 
 
 def _expand(node: Node, shape: tuple[int, ...]) -> Items | None:
-    return elements(node.input()) and _stretched(node.input(), shape)
+    return _stretched(node.input(), shape)
 
 
 def _tile(node: Node, shape: tuple[int, ...]) -> Items | None:
     repeats = numbers(node.input(1))
-    return repeats and elements(node.input()) and _flat(np.tile(_array(node.input()), repeats))
+    return repeats and _flat(np.tile(_array(node.input()), repeats))
 
 
 def _constant_of_shape(node: Node, shape: tuple[int, ...]) -> Items:
@@ -150,7 +139,7 @@ def _range(node: Node, shape: tuple[int, ...]) -> Items:
 
 
 def _reduce(node: Node, shape: tuple[int, ...]) -> Items | None:
-    items = elements(node.input())
+    items = _items(node.input())
     if not items or shape == node.input().shape:
         return items or None
     combine = _SCALAR_RULES[_REDUCED_WITH[node.op]]
@@ -168,8 +157,6 @@ def _stretched(value: Value, shape: tuple[int, ...]) -> Items:
 
 
 def _elementwise(node: Node, shape: tuple[int, ...]) -> Items | None:
-    if not _has_known_input(node):
-        return None
     function = _truncated_remainder if node.op == "Mod" and node.attrs.get("fmod") else _SCALAR_RULES[node.op]
     columns = zip(*(_stretched(value, shape) for value in node.reads()), strict=True)
     return [function(node.graph, *operands) for operands in columns]

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Dim, Graph, Node, Shape, Value
-from optimizer.graph.dims import Atom, Expr, from_atom, polynomial
+from optimizer.graph.dims import Atom, Expr, bounds, from_atom, polynomial
 from optimizer.graph.schemas import accepts_dtype
 from optimizer.shapes.floors import ordered
 
@@ -121,8 +121,8 @@ class Cookbook:
 
     def _make(self, key: Key, depth: int) -> Ingredient:
         if _is_fixed(key.data):
-            fits = key.dtype == TensorProto.INT64 and all(abs(item) < 2**63 for item in key.data)  # type: ignore[arg-type]
-            return np.array(key.data, np.int64).reshape(key.shape) if fits else None  # type: ignore[arg-type]
+            fits = key.dtype == TensorProto.INT64 and all(abs(bounds(item)[0]) < 2**63 for item in key.data)
+            return np.array(key.data if key.shape else key.data[0], np.int64) if fits else None
         if key in self._ready:
             return self._ready[key]
         if key not in self._drafts and depth:
