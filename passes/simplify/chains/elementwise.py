@@ -19,6 +19,7 @@ from passes.simplify.facts import (
 )
 
 _MAX_MERGED = 4096  # elements; larger constants stay on disk
+_NEGLIGIBLE = 4  # elements; they take less room than the node that goes
 _MAX_CANCELLATION = 256
 _MAX_OPERANDS = 8
 
@@ -49,7 +50,10 @@ def _two_steps(node: Node, *ops: str) -> tuple[Node, Value, Array, Array] | None
         return None
     a, b = first[1], outer[1]
     require(a.dtype.kind in "iu" or node.output.dtype in WIDE_FLOATS, "merged constants would round too coarsely")
-    require(np.broadcast(a, b).size <= max(a.size, b.size), "the merged constant would be larger than both")
+    private = [
+        value.const.size for value in (*inner.inputs, *node.inputs) if value and value.const and value.only_reader
+    ]
+    require(np.broadcast(a, b).size <= max([_NEGLIGIBLE, *private]), "the merged constant would grow the file")
     require(not ends_fused_idiom(inner), "it ends a pattern that runtimes fuse")
     return inner, first[0], a, b
 

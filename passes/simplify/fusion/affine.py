@@ -11,7 +11,8 @@ from optimizer.rewrite import Refusal, require
 from passes.simplify.chains.elementwise import constant_operand
 from passes.simplify.facts import element_count, ends_fused_idiom, has_constant_operands, permutation
 
-_MAX_RUN_BEFORE = 16
+_MAX_RUN = 32  # keeps the search linear
+_FAINT_SHARE = 1e-6
 
 
 class Channels(NamedTuple):
@@ -40,6 +41,15 @@ class Affine(NamedTuple):
     def shifts(self) -> bool:
         return bool(self.shift.any())
 
+    def applied_to(self, offset: Array) -> Array:
+        """The one offset that stands for `offset` followed by this."""
+        with np.errstate(all="ignore"):
+            scaled = offset * self.scale
+            # In (1 - x) + 1e-9, the tiny number keeps the result from zero only if it is added last.
+            is_guard = self.shift.size == 1 and 0 < abs(self.shift[0]) < np.abs(scaled).max() * _FAINT_SHARE
+            require(not is_guard, "a larger offset would swallow its tiny one")
+            return np.asarray(scaled + self.shift)
+
 
 def channels_after(move: Node, channels: Channels) -> Channels:
     """Where a Transpose or reshape puts the channels. If they get no axis of their own, they count as one."""
@@ -57,7 +67,7 @@ def channels_after(move: Node, channels: Channels) -> Channels:
 def run_after(value: Value, channels: Channels) -> Affine | None:
     """The longest run that alone reads `value`. It is taken whole, so that weights are rewritten once."""
     steps: list[Affine] = []
-    while reader := value.only_reader:
+    while len(steps) < _MAX_RUN and (reader := value.only_reader):
         try:
             step = _step(reader, channels)
         except Refusal:
@@ -75,7 +85,7 @@ def run_before(node: Node, channels: Channels) -> Affine | None:
     """The longest run that only the node's first input comes from."""
     steps: list[Affine] = []
     value = node.input(0)
-    while len(steps) < _MAX_RUN_BEFORE and len(value.uses) == 1 and (producer := value.producer):
+    while len(steps) < _MAX_RUN and len(value.uses) == 1 and (producer := value.producer):
         try:
             step = _step(producer, channels)
         except Refusal:
@@ -94,7 +104,7 @@ def composed(steps: list[Affine]) -> Affine:
     scale, shift = np.ones(1), np.zeros(1)
     for step in steps:
         with np.errstate(all="ignore"):
-            scale, shift = scale * step.scale, shift * step.scale + step.shift
+            scale, shift = scale * step.scale, step.applied_to(shift)
     require(np.isfinite(scale).all() and np.isfinite(shift).all(), "its constants are not finite")
     return Affine(scale, shift, [node for step in steps for node in step.nodes], steps[0].source)
 

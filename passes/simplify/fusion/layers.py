@@ -45,7 +45,8 @@ class Layer(NamedTuple):
     def scaled_weights(self, scale: Array, of_input: bool = False) -> Array:
         """The weights times a factor for each channel, made in one copy."""
         value = self.node.input(1)
-        require(len(value.uses) == 1, f"'{value.name}' is shared with another node")
+        # A normalization's scale is no larger than the constant that it absorbs.
+        require(len(value.uses) == 1 or self.node.op in NORMALIZATIONS, f"'{value.name}' is shared with another node")
         weights = constant_array(value)
         blocks = weights.reshape(self.blocks)
         factors = self._spread(scale, of_input)

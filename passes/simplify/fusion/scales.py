@@ -39,8 +39,7 @@ def _followed_by(patch: Patch, layer: Layer, run: Affine) -> Value | None:
     if needs_add and len(run.nodes) == 1 and run.nodes[0].op != "BatchNormalization":
         return None
     has_bias = layer.takes_bias and (run.shifts or node.optional_input(2) is not None)
-    with np.errstate(all="ignore"):
-        bias = layer.bias() * run.scale + run.shift if has_bias else None
+    bias = run.applied_to(layer.bias()) if has_bias else None
     result = layer.rebuild(patch, node.input(0), layer.scaled_weights(run.scale) if run.scales else None, bias)
     return patch.op("Add", result, narrowed(run.shift, node.input(1))) if needs_add else result
 

@@ -123,3 +123,12 @@ def test_no_ops_go_from_subgraphs():
     branch = "g () => (float[N] r) { t = Mul(x, one) r = Identity(t) }"
     text = f"g (float[N] x, bool c) => (float[N] y) {{ y = If<then_branch={branch}, else_branch={branch}>(c) }}"
     assert check(parse(text, one=np.float32(1)), PASS).counts == {"If": 1, "Identity": 2}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "axes", "reason"),
+    [("float[] x", "-1, 0", "unknown rank"), (X, "0, 4", "out of range"), (X, "3, -1", "malformed")],
+)
+def test_slices_that_cannot_be_read(inputs, axes, reason):
+    bounds = f"int64[2] s = {{0, 0}}, int64[2] e = {{{END}, {END}}}, int64[2] a = {{{axes}}}"
+    check_refused(f"g ({inputs}) => (float[] y) <{bounds}> {{ y = Slice(x, s, e, a) }}", PASS, reason)

@@ -53,7 +53,8 @@ def test_integers_merge_only_where_nothing_rounds():
         ("a = Add(x, 12582912.0) y = Sub(a, 12582912.0)", "swallow"),
         ("a = Mul(x, 1.0e30) y = Mul(a, 1.0e30)", "overflow"),
         ("a = Mul(x, 1.0e-30) y = Mul(a, 1.0e-30)", "vanish"),
-        ("a = Mul(z, [1.0,2.0]) y = Mul(a, column)", "larger than both"),
+        ("a = Mul(z, [1.0,2.0]) y = Mul(a, column)", "grow the file"),
+        ("a = Mul(x, 2.0) b = Mul(a, wide) y = Add(b, wide)", "grow the file"),
         ("e = Erf(x) p = Add(e, 1.0) m = Mul(x, p) a = Mul(m, 0.5) y = Mul(a, 3.0)", "runtimes fuse"),
         ("h = Cast<to=10>(x) a = Mul(h, half) y = Mul(a, half)", "too coarsely"),
         ("a = Div(2.0, x) y = Div(a, 3.0)", None),
@@ -66,4 +67,4 @@ def test_integers_merge_only_where_nothing_rounds():
     ],
 )
 def test_look_alikes_stay(body, reason):
-    check_refused(graph(X, body, column=(4, 1, 1), half=np.float16(0.3)), PASS, reason)
+    check_refused(graph(X, body, column=(4, 1, 1), wide=(8, 1, 1), half=np.float16(0.3)), PASS, reason)

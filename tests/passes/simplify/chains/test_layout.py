@@ -65,6 +65,7 @@ def test_merged_reshapes_stay_right_for_empty_tensors():
     ("shape", "body", "reason"),
     [
         ("N,M,4", "a = Unsqueeze(x, [0]) y = Reshape(a, [0,0,0,2,2])", "no single Reshape"),
+        ("1,1,5", "a = Squeeze(x, [1]) b = Pad(a, [1,0,-1,0]) y = Unsqueeze(b, [1])", "pads an axis of size 1"),
         ("2,3", "a = Transpose(x) b = Reshape(a, [2,3]) y = Transpose(b)", None),
         ("N,4,6", "a = Reshape(x, [0,2,2,6]) b = Transpose<perm=[0,2,1,3]>(a) y = Reshape(b, [0,4,6])", None),
         ("N,6", "a = Reshape(x, [0,2,3]) b = Mul(a, [1.0,2.0,3.0]) y = Flatten(b)", None),

@@ -99,6 +99,8 @@ def test_a_shift_leaves_shared_weights_alone():
         ("float[4] x", "c = MatMul(x, m) y = Mul(c, row)", "y", "not one number for each channel"),
         (IMAGE, "c = Conv(x, w) d = Reshape(c, [0,9,4]) y = Mul(d, v)", "y", "not one number for each channel"),
         (TOKENS, "c = MatMul(x, m) d = Transpose(c) y = Div(d, 8.0)", "y", None),
+        (TOKENS, "c = MatMul(x, m) d = Sub(1.0, c) y = Add(d, 1e-9)", "y", "swallow"),
+        (IMAGE, "c = Conv(x, w, b) y = Add(c, 1e-9)", "y", "swallow"),
         (IMAGE, "c = Conv(x, w) y = Div(s, c)", "y", None),
         (IMAGE, "c = Conv(x, w) y = Div(c, 0.0)", "y", "divides by zero"),
         (IMAGE, "c = Conv(x, w) y = Mul(c, inf)", "y", "not finite"),
@@ -132,6 +134,18 @@ def test_float16_weights_keep_their_range():
     check_refused(half(300, 300), PASS, "overflow float16")
     check_refused(half(1e-3, 1e-3), PASS, "vanish in float16")
     check_refused(half(3, 0.3, "p = Mul(x, s) y = Conv(p, w)"), PASS, "may overflow float16")
+
+
+def test_float16_offsets_keep_their_range():
+    constants = {"w": np.ones((1, 1, 1), "e"), "b": np.array([6e4], "e"), "s": np.float16(2)}
+    check_refused(graph("float16[N,1,2] x", "c = Conv(x, w, b) y = Mul(c, s)", **constants), PASS, "constants would")
+    body = "p = Mul(x, s) y = BatchNormalization(p, b, b, b, b)"
+    check_refused(graph("float16[N,1,2] x", body, **constants), PASS, "too coarsely")
+
+
+def test_a_shared_gain_is_small_enough_to_copy():
+    body = f"n = {NORM.format('x')} p = Mul(n, s) r = Relu(p) y = {NORM.format('r')}"
+    check(model(IMAGE, body), PASS, ["BatchNormalization", "Relu", "BatchNormalization"])
 
 
 def test_float64_and_integers():
