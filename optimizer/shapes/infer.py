@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import cast
 
 from optimizer.errors import Refusal
-from optimizer.graph.dims import Shape
+from optimizer.graph.dims import Dim, Shape, depends_on_data
 from optimizer.graph.ir import Graph, Model, Node, Value
 from optimizer.shapes import arithmetic, indexing, layers, reshaping  # noqa: F401 (they fill SHAPE_RULES)
 from optimizer.shapes.calls import infer_call
@@ -21,11 +21,21 @@ _CONTROL_FLOW = {"If": infer_if, "Loop": infer_loop, "Scan": infer_scan}
 
 def infer_model(model: Model) -> None:
     """Infer everything afresh from the declarations of the inputs."""
-    forget(model.graph)
-    for value, info in model.graph.inputs.items():
+    graph = model.graph
+    _infer_afresh(graph, {})
+    # Whether a Reshape's target can hold a 0 may only have been settled by a later node.
+    reshaped = (value.shape or () for node in graph.nodes if node.op == "Reshape" for value in node.outputs)
+    if graph.floors and any(depends_on_data(dim) for shape in reshaped for dim in shape):
+        _infer_afresh(graph, {dim: floor for dim, floor in graph.floors.items() if not depends_on_data(dim)})
+
+
+def _infer_afresh(graph: Graph, floors: dict[Dim, int]) -> None:
+    forget(graph)
+    graph.floors = floors
+    for value, info in graph.inputs.items():
         if value.const is None:
             learn(value, input_facts(value.name, info.type))
-    _infer_graph(model.graph)
+    _infer_graph(graph)
 
 
 def _infer_graph(graph: Graph) -> None:

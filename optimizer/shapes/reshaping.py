@@ -75,7 +75,10 @@ def _reshaped_dim(node: Node, target: Shape, axis: int) -> Dim | None:
         return item
     if source is None or not ordered(node.graph, 0, item):
         return None
-    if copied is None or exact_quotient(copied, item) is not None:
+    if copied is None:
+        note_floor(node, item, 1)
+        return item
+    if exact_quotient(copied, item) is not None:
         return item
     # An item of 0 then asks for a full result from an empty input, which fails unless a second size is 0 as well.
     empties_input = exact_quotient(math.prod(source), item) is not None

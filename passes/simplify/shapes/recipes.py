@@ -18,6 +18,8 @@ from optimizer.shapes.floors import ordered
 _MAX_COST = 40
 _MAX_SOURCES = 6
 _MAX_DEPTH = 4
+_INNER_TENSOR_CHARGE = 1.5
+"""A second reader keeps a tensor from being fused away, here or by a runtime."""
 
 
 class Key(NamedTuple):
@@ -41,6 +43,11 @@ class Recipe:
     attributes: dict[str, Any]
     key: Key
     original: Value | None = None
+
+    @property
+    def measured_inner_tensor(self) -> Value | None:
+        source = self.inputs[0] if self.op in ("Shape", "Size") else None
+        return source if isinstance(source, Value) and source.producer is not None else None
 
 
 Ingredient = Recipe | Value | np.ndarray[Any, Any] | None
@@ -106,18 +113,20 @@ class Cookbook:
     def resolve(self, part: Ingredient) -> Ingredient:
         return self._ready[part.key] if isinstance(part, Recipe) else part
 
-    def _cost(self, recipe: Ingredient) -> int:
-        """The nodes that it would add."""
+    def _cost(self, recipe: Ingredient) -> float:
+        """The nodes that it would add, and a charge for each inner tensor that it would measure."""
         seen: set[Key | Node] = set()
+        charge = 0.0
         pending = [recipe]
         while pending and len(seen) < _MAX_COST:
             step = pending.pop()
             if isinstance(step, Recipe) and step.key not in self._ready and step.key not in seen:
                 seen.add(step.key)
                 pending += step.inputs
-            elif isinstance(step, Value):
-                seen.update(run_only_for_shape(step))
-        return len(seen)
+                if (inner := step.measured_inner_tensor) is not None:
+                    seen.update(run_only_for_shape(inner))
+                    charge += _INNER_TENSOR_CHARGE
+        return len(seen) + charge
 
     def _make(self, key: Key, depth: int) -> Ingredient:
         if _is_fixed(key.data):
@@ -167,7 +176,7 @@ class Cookbook:
 
     def _concatenations(self, key: Key, depth: int) -> Iterator[Recipe]:
         """From the left, the longest runs that are free; and the longest that can be read at once."""
-        for allowance in (0, 2):
+        for allowance in (0, 2 + _INNER_TENSOR_CHARGE):
             parts, start = [], 0
             while start < len(key.data):
                 end = self._end_of_run(key.data, start, allowance)
@@ -175,7 +184,7 @@ class Cookbook:
                 start = end
             yield Recipe("Concat", tuple(parts), {"axis": 0}, key)
 
-    def _end_of_run(self, data: Shape, start: int, allowance: int) -> int:
+    def _end_of_run(self, data: Shape, start: int, allowance: float) -> int:
         for end in range(len(data) - (start == 0), start + 1, -1):
             run = _vector(data[start:end])
             if _is_fixed(run.data) or run in self._ready:

@@ -87,9 +87,8 @@ def recompute_sizes(graph: Graph, context: Context[Any]) -> Iterator[Patch]:
 
 
 def _effort(recipes: list[Recipe]) -> tuple[int, int]:
-    """The nodes, and then those that measure an inner tensor, which keeps it from being fused away."""
-    measured = [recipe.inputs[0] for recipe in recipes if recipe.op in ("Shape", "Size")]
-    inner = [value for value in measured if isinstance(value, Value) and value.producer is not None]
+    """The nodes, and then those that measure an inner tensor."""
+    inner = [value for recipe in recipes if (value := recipe.measured_inner_tensor) is not None]
     return len(recipes) + len({node for value in inner for node in run_only_for_shape(value)}), len(inner)
 
 

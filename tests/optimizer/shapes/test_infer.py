@@ -88,6 +88,13 @@ def test_a_size_that_may_be_zero_may_copy_another():
     assert_sound(parse(text), {"x": np.ones((3, 4), np.float32), "z": np.ones((0, 4), np.float32)})
 
 
+def test_a_later_node_may_rule_out_that_zero():
+    body = """s = Shape<start = 1, end = 2>(x) t = Concat<axis = 0>(last, s)
+        u = Transpose<perm = [1, 0, 2]>(x) y = Reshape(u, t)
+        flat = Reshape(x, last) v = Concat<axis = 0>(last, one, s) r = Reshape(flat, v) z = Neg(r)"""
+    assert inferred(program(body))["y"].shape == (12 * n, m)
+
+
 def test_calls_of_functions():
     text = """<ir_version: 10, opset_import: ["": 17, "my": 1]>
         g (float[n, m] x) => (float[] y) { y = my.twice<along = 1>(x) }
@@ -115,7 +122,8 @@ def test_a_node_that_would_fail_on_a_small_size_rules_it_out():
 LOOP = """g (float[n, 3] x) => (float[] kept, float[] grown, float[] steady, float[] changing) <int64 trips = {3}> {
     kept, grown, steady, changing = Loop(trips, "", x, x) <body = b (int64 i, bool go, float[n, 3] p, float[n, 3] q)
         => (bool on, float[] p2, float[] q2, float[] s, float[] c) {
-        on = Identity(go) p2 = Relu(p) q2 = Concat<axis = 0>(q, p) s = Neg(p) w = NonZero(p2) c = Cast<to = 1>(w) }> }"""
+        on = Identity(go) p2 = Relu(p) q2 = Concat<axis = 0>(q, p) s = Neg(p)
+        w = NonZero(p2) c = Cast<to = 1>(w) }> }"""
 
 
 def test_loop_carried_shapes_may_change():
