@@ -64,6 +64,7 @@ def typed_values(model):
         tensor = info.type.tensor_type
         if tensor.elem_type and tensor.HasField("shape"):
             shape = tuple(dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in tensor.shape.dim)
+            need(all(isinstance(size, str) or size >= 0 for size in shape))
             found[info.name] = Var(info.name, helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape)
     return found
 

@@ -1,13 +1,8 @@
-"""onnx's own single-op cases must still give their expected outputs after the default pipeline.
-
-A seeded slice runs by default. OPT_TEST_ALL_NODES=1 runs them all.
-"""
+"""onnx's own single-op cases must still give their expected outputs after the default pipeline."""
 
 import ctypes
-import os
 import warnings
 from collections import Counter
-from random import Random
 
 import numpy as np
 import onnx
@@ -16,11 +11,8 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from optimizer.graph.from_proto import subgraph_protos
 from tests import harness
 
-RUN_ALL = os.environ.get("OPT_TEST_ALL_NODES") == "1"
-SLICE = 300
 FAILS_IN_ONNXRUNTIME = "fails in onnxruntime"
 
 
@@ -28,26 +20,15 @@ FAILS_IN_ONNXRUNTIME = "fails in onnxruntime"
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        collection = sorted(collect_testcases(), key=lambda case: case.name)
-    return collection if RUN_ALL else Random(0).sample(collection, SLICE)
-
-
-def op_types(graph):
-    for node in graph.node:
-        if not node.domain:
-            yield node.op_type
-        for body in subgraph_protos(node):
-            yield from op_types(body)
+        return collect_testcases()
 
 
 def loadable(model):
-    """The model at an opset that onnxruntime loads, if its ops are the same there."""
+    """The model at an opset that onnxruntime loads. If an op differs there, the case fails before the pipeline."""
     model = onnx.ModelProto.FromString(model.SerializeToString())
     for entry in model.opset_import:
-        if not entry.domain and entry.version > harness.NEWEST_OPSET:
-            versions = [onnx.defs.get_schema(op, entry.version).since_version for op in op_types(model.graph)]
-            if max(versions, default=0) <= harness.NEWEST_OPSET:
-                entry.version = harness.NEWEST_OPSET
+        if not entry.domain:
+            entry.version = min(entry.version, harness.NEWEST_OPSET)
     model.ir_version = min(model.ir_version, onnx.helper.find_min_ir_version_for(model.opset_import, True))
     return model
 
@@ -145,5 +126,5 @@ def test_expected_outputs_survive(cases, constant):
             faults[case.name] = " ".join(f"{type(error).__name__}: {error}".split())[:300]
     print(dict(outcomes))
     assert faults == {}
-    assert outcomes[FAILS_IN_ONNXRUNTIME] < len(cases) / 3
+    assert outcomes[FAILS_IN_ONNXRUNTIME] < len(cases) / 6
     assert outcomes["rewritten"] > len(cases) / (3 if constant else 20)
