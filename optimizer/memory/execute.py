@@ -122,7 +122,7 @@ class _Machine:
 
     def _run_subgraphs(self, node: Node) -> None:
         """The node's results come from onnxruntime. This shows that its bodies work in their planned buffers."""
-        given = [value and self._load(value, f"when node '{node.label}' reads it") for value in node.inputs]
+        given: list[Any] = [value and self._load(value, f"when node '{node.label}' reads it") for value in node.inputs]
         if node.op == "If":
             self._run_graph(node.attr("then_branch" if np.asarray(given[0]).item() else "else_branch"))
         elif node.op == "Loop":

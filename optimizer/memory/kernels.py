@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto, TypeProto, helper
 
 from optimizer.graph import Model, Node, Tensor, Value
 from optimizer.graph.from_proto import subgraph_protos
@@ -29,11 +29,7 @@ def run_node(node: Node, arguments: Mapping[Value, Any], runtime: Runtime) -> di
     write_node(node, graph.node.add(), skeleton.blobs)
     for value in dict.fromkeys(node.reads()):
         if value in arguments:
-            declared = graph.input.add(name=value.name).type
-            if value.container is not None:
-                declared.CopyFrom(value.container)
-            elif isinstance(fed := arguments[value], np.ndarray):
-                declared.CopyFrom(helper.make_tensor_type_proto(onnx_dtype(fed.dtype), fed.shape))
+            graph.input.add(name=value.name, type=_container_type(value) or _type_of(arguments[value]))
         elif isinstance(stored := value.const or value.graph.initializers[value], Tensor):
             stored.write_to(graph.initializer.add(), skeleton.blobs)
             graph.initializer[-1].name = value.name
@@ -46,6 +42,19 @@ def run_node(node: Node, arguments: Mapping[Value, Any], runtime: Runtime) -> di
     return dict(zip(results, runtime.evaluate(_seeded(skeleton, model.opset), feeds), strict=True))
 
 
+def _container_type(value: Value) -> TypeProto | None:
+    """A body's input may be declared optional although what it is given is not."""
+    declared = value.graph.inputs.get(value)
+    return declared.type if declared and declared.type.HasField("optional_type") else value.container
+
+
+def _type_of(content: Any) -> TypeProto:
+    """Without a shape, or onnxruntime would reject a branch that is not taken because it does not fit that shape."""
+    if isinstance(content, list) and content:
+        return helper.make_sequence_type_proto(_type_of(content[0]))
+    return helper.make_tensor_type_proto(onnx_dtype(np.asarray(content).dtype), None)
+
+
 def _seeded(skeleton: Skeleton, opset: int) -> Skeleton:
     def stamp(nodes: Iterable[NodeProto]) -> None:
         for node in nodes:
@@ -55,6 +64,7 @@ def _seeded(skeleton: Skeleton, opset: int) -> Skeleton:
             for body in subgraph_protos(node):
                 stamp(body.node)
 
-    for holder in (skeleton.proto.graph, *skeleton.proto.functions):
-        stamp(holder.node)
+    stamp(skeleton.proto.graph.node)
+    for function in skeleton.proto.functions:
+        stamp(function.node)
     return skeleton

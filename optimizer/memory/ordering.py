@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from optimizer.graph import Graph, Value
+from optimizer.graph import Array, Graph, Value
 from optimizer.graph.traits import is_deterministic
 from optimizer.memory.policies.cpu import can_run_in_place
 from optimizer.memory.views import Views
@@ -76,7 +76,7 @@ class _Tasks:
             for producer in producers:
                 self.after[producer].append(task)
 
-    def loads(self, order: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    def loads(self, order: list[int]) -> tuple[Array, Array]:
         """The bytes in use while each step runs, and those live before it."""
         waiting = [len(readers) for readers in self.readers]
         during, before, live = [], [], 0
@@ -112,12 +112,12 @@ class _Tasks:
         for last in (task for task in range(self.count) if not self.after[task]):
             path = [(last, iter(inputs[last]))]
             while path:
-                producer = next((each for each in path[-1][1] if not seen[each]), None)
-                if producer is None:
+                unseen = next((each for each in path[-1][1] if not seen[each]), None)
+                if unseen is None:
                     order.append(path.pop()[0])
                 else:
-                    seen[producer] = True
-                    path.append((producer, iter(inputs[producer])))
+                    seen[unseen] = True
+                    path.append((unseen, iter(inputs[unseen])))
         return order
 
     def eager(self, order: list[int]) -> list[int]:

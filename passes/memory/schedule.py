@@ -37,10 +37,10 @@ def find_better_orders(model: Model, target: Target) -> tuple[Orders, int, int] 
     proposals = {graph: propose_orders(graph, views) for graph in model.graph.graphs()}
     candidates: list[Orders] = []
     for choice in zip(*proposals.values(), strict=True):
-        orders = {graph: [graph.nodes[i] for i in order] for graph, order in zip(proposals, choice, strict=True)}
-        orders = {graph: nodes for graph, nodes in orders.items() if nodes != graph.nodes}
-        if orders and orders not in candidates:
-            candidates.append(orders)
+        proposed = {graph: [graph.nodes[i] for i in order] for graph, order in zip(proposals, choice, strict=True)}
+        changed = {graph: nodes for graph, nodes in proposed.items() if nodes != graph.nodes}
+        if changed and changed not in candidates:
+            candidates.append(changed)
     if not candidates:
         return None
     given = place_roots(views, steps=0)

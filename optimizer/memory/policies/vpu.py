@@ -11,9 +11,9 @@ OPTIONAL = "optional copy: "
 
 
 def choose_views(views: Views) -> None:
-    cmx = _Cmx(views, _state_demands(views))
+    cmx = _Cmx(views, _note_demands(views))
     for edges in views.edges.values():
-        optional = []
+        optional: list[Edge] = []
         for edge in edges:
             if edge.kind == "reshape":
                 views.share_reshape(edge)
@@ -27,7 +27,7 @@ def choose_views(views: Views) -> None:
     views.fast = dict.fromkeys(cmx.parents) | views.fast
 
 
-def _state_demands(views: Views) -> list[Value]:
+def _note_demands(views: Views) -> list[Value]:
     """Note what each op demands of strides, and return the results of hardware ops."""
     planned = views.lifetimes.first
     for node in views.lifetimes.steps:

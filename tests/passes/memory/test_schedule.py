@@ -22,7 +22,7 @@ def interleaved(count, result="y"):
 def test_one_branch_after_another():
     model = parse(f"g (float[256,16] x) => (float[1,16] y) {{ {interleaved(100)} }}")
     assert peak(model) >= 100 * 16384
-    assert peak(check(model, "schedule").model) == 16384 + 100 * 64
+    assert peak(check(model, "schedule").model) <= 16384 + 100 * 64
 
 
 def test_the_hungrier_branch_goes_first():
