@@ -64,7 +64,7 @@ def _insert(
 ) -> Iterator[Patch]:
     """Convert each input that does not fit. Readers of one value share the conversion."""
     converted = {node.input(0): node.output for node in graph.nodes if node.mark == mark}
-    for node in (*graph.nodes, graph.sink):
+    for node in (graph.sink, *graph.nodes):
         for index in misfits(node):
             value = node.input(index)
             patch = Patch(graph if node is graph.sink else node, f"for '{value.name}'")

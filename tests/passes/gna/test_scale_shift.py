@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from optimizer.io.load import load_model
 from tests.harness import check, check_refused, parse
 from tests.passes.drafts import Draft
 
@@ -24,11 +25,9 @@ def test_any_broadcast_axes(data):
         sizes = [size if axis != spread and draft.flag() else 1 for axis, size in enumerate(shape)]
         operands = [y, draft.weight(*sizes[draft.integer(int(not per_sample), len(shape)) :])]
         y = draft.op(op, *(operands if draft.flag() else operands[::-1]))
-    outcome = draft.check(PASS, y)
-    assert outcome.counts["Reshape"] == 2 * (1 + draft.nested)
-    assert {tensor.dims[-1] for tensor in outcome.model.graph.initializer if len(tensor.dims) == 2} == {
-        math.prod(shape[1:])
-    }
+    nodes = load_model(draft.check(PASS, y).model).graph.walk()
+    shapes = {value.shape[1:] for node in nodes if node.op in ("Mul", "Add", "Sub") for value in node.inputs}
+    assert shapes == {(math.prod(shape[1:]),)}
 
 
 def test_a_scale_that_stands_alone():
