@@ -2,7 +2,7 @@
 
 from optimizer.rewrite import Pass
 from passes.simplify.prelu import prelu_from_relus
-from passes.simplify.recognize import activations, attention, normalizations, rotary, softmax
+from passes.simplify.recognize import activations, attention, attention_absorb, normalizations, rotary, softmax
 
 RECOGNIZE_OPS = Pass(
     name="recognize-ops",
@@ -25,7 +25,8 @@ RECOGNIZE_OPS = Pass(
     helps=(
         "On models exported at an old opset or from TensorFlow, JAX or Paddle; `--opset` makes more ops available. "
         "Where the spelt-out form overflows or divides zero by zero, Softplus, Softmax and LpNormalization give "
-        "a finite result instead."
+        "a finite result instead. onnxruntime on a CPU computes Swish, Softplus and GroupNormalization more slowly "
+        "than their parts, so skip those rules if such an op takes much of the model's time there."
     ),
     example=("y = x * (1 + Erf(x / 1.4142135)) * 0.5", "y = Gelu(x)"),
 )
@@ -39,7 +40,8 @@ RECOGNIZE_ATTENTION = Pass(
         rotary.rotary_on_leading_features,
         rotary.rotary_before_head_split,
         attention.attention_from_softmax,
-        attention.absorb_into_attention,
+        attention_absorb.absorb_into_attention,
+        attention_absorb.split_packed_projection,
     ],
     helps=(
         "On transformers, with `--opset 23`. Fully masked rows give what they gave before. "

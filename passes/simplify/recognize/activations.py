@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from optimizer.graph import Node, Value
-from optimizer.rewrite import Patch, rule
+from optimizer.rewrite import Patch, require, rule
 from passes.simplify.recognize.formulas import Formulas
 from passes.simplify.recognize.matching import (
     ARITHMETIC,
@@ -90,6 +90,7 @@ def _replace_clamp(clip: Node, source: Value, result: Value) -> Patch | None:
         return None
     if not f.equal(formula, f.apply("unit", f.x * alpha + line.constant)):
         return None
+    require(abs(line.constant) <= 8, "its slope is so far from zero that HardSigmoid would lose digits")
     f.nodes(result)
     require_op("HardSigmoid", source)
     patch = patch_at(result)

@@ -1,6 +1,5 @@
 """Scaled dot-product attention."""
 
-import math
 from dataclasses import dataclass, field, replace
 
 from onnx import TensorProto
@@ -11,7 +10,7 @@ from optimizer.graph.operands import known_shape
 from optimizer.graph.traits import RESHAPES
 from optimizer.rewrite import Patch, Refusal, require, rule
 from passes.simplify.recognize.attention_masks import Mask, combined, keeping_masked_rows, require_usable
-from passes.simplify.recognize.attention_plan import HEADS_APART, HEADS_JOINED, Plan, best_plan
+from passes.simplify.recognize.attention_plan import Plan, best_plan
 from passes.simplify.recognize.layouts import View, make_layout
 from passes.simplify.recognize.matching import expanded, require_op, require_private, scalar, scaling
 
@@ -45,9 +44,9 @@ def attention_from_softmax(softmax: Node) -> Patch | None:
         return None
     require_private(*scores.values)
     for value in weights:
-        require(len(value.readers) == 1 + any(each.op == "IsNaN" for each in value.readers) * is_guarded, _SHARED)
-    require(softmax.graph is mix.graph is scores.product.graph, "its parts are in different graphs")
-    require_usable(scores.masks, query.dtype)
+        readers = [reader for reader in value.readers if not (is_guarded and reader.op == "IsNaN")]
+        require(len(readers) == 1 and len(value.readers) <= 2, "its attention weights have another reader")
+    require_usable(scores.masks, known_shape(values)[-2], query.dtype)
     plans = [(plan, heads) for batch, heads in _head_splits(scores, mix) if (plan := _plan(scores, mix, batch, heads))]
     if not plans:
         raise Refusal("queries, keys and values are not known to agree in batch and heads; pass --input-shape or --dim")
@@ -60,46 +59,6 @@ def attention_from_softmax(softmax: Node) -> Patch | None:
     precision = TensorProto.FLOAT if softmax.input().dtype != query.dtype else None
     plan.emit(patch, scores.scale, [mask], softcap=scores.softcap, softmax_precision=precision)
     return patch
-
-
-_SHARED = "its attention weights have another reader"
-
-
-@rule("Attention")
-def absorb_into_attention(node: Node) -> Patch | None:
-    """Attention takes over the splitting and repeating of heads, scales on Q and K, and appending to a cache."""
-    tensors = [node.input(0), node.input(1), node.input(2), node.output]
-    if (
-        len(node.inputs) > 6
-        or len(node.outputs) > 3
-        or node.input().dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16)
-    ):
-        return None
-    counts = [node.attr(name) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads", "q_num_heads")]
-    views = [view for each in zip(tensors, counts, strict=True) if (view := _operand_view(*each))]
-    if len(views) < 4:
-        return None
-    has_cache = any(node.inputs[4:]) or len(node.outputs) > 1
-    plan = best_plan(*views, has_cache=has_cache, may_cache=not has_cache and not node.attr("is_causal"))
-    head_size = views[0].size("d")
-    if plan is None or plan.saving <= 0 or not isinstance(head_size, int):
-        return None
-    patch = Patch(node)
-    attributes = {name: setting for name, setting in node.attrs.items() if name != "scale"}
-    scale = node.attr("scale", 1 / math.sqrt(head_size))
-    made = plan.emit(patch, scale, node.inputs[3:] or [None], len(node.outputs), **attributes)
-    for old, new in zip(node.outputs[1:], made.outputs[1:], strict=False):
-        patch.replace(old, new)
-    return patch
-
-
-def _operand_view(value: Value, heads: int | None) -> View | None:
-    match value.shape:
-        case (batch, int(count), length, size):
-            return View(value, make_layout(HEADS_APART, b=batch, h=count, s=length, d=size))
-        case (batch, length, int(width)) if heads and width % heads == 0:
-            return View(value, make_layout(HEADS_JOINED, b=batch, h=heads, s=length, d=width // heads))
-    return None
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -154,7 +113,7 @@ def _read_weights(softmax: Node) -> tuple[Node, list[Value], bool] | None:
     weights, is_guarded = [softmax.output], False
     while len(weights) < _LONGEST_CHAIN:
         value = weights[-1]
-        for reader in value.readers:
+        for reader in (each for each in value.readers if each.graph is softmax.graph):
             if reader.op == "MatMul" and reader.input(0) is value is not reader.input(1):
                 return reader, weights, is_guarded
             if _keeps_rows(reader) or _is_guard(reader, value):

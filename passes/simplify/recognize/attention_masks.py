@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Shape, Value
+from optimizer.graph import Dim, Shape, Value
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.graph.traits import RESHAPES
 from optimizer.rewrite import Patch, require
@@ -31,11 +31,12 @@ class Mask(NamedTuple):
     keeps_where: bool = True
 
 
-def require_usable(masks: list[Mask], dtype: int) -> None:
+def require_usable(masks: list[Mask], value_count: Dim, dtype: int) -> None:
     for mask in masks:
-        # A mask that is wider than the keys cannot be: the weights would not fit the values.
+        # With as many values as keys, a mask that widened the rows would make the weights unusable.
+        end = -1 if mask.scores[-1] == value_count else None
         shape = mask.value.shape
-        fits = shape is not None and broadcasts_into(shape[:-1], mask.scores[:-1])
+        fits = shape is not None and broadcasts_into(shape[:end], mask.scores[:end])
         require(fits, f"its mask '{mask.value.name}' is not known to fit the scores; pass --input-shape or --dim")
         if mask.fill is not None:
             limit = -math.inf if dtype == TensorProto.FLOAT16 else -1e9 if len(masks) == 1 else _ABSORBING

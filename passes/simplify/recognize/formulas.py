@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import operand
-from optimizer.graph.traits import RESHAPES
+from optimizer.graph.traits import REDUCTIONS, RESHAPES
 from optimizer.rewrite import Refusal
 from passes.simplify.recognize.matching import ARITHMETIC, scalar, tolerance
 from passes.simplify.recognize.polynomial import Polynomial
@@ -18,9 +18,7 @@ from passes.simplify.recognize.polynomial import Polynomial
 Axes: TypeAlias = tuple[int, ...]
 """Sorted and counted from the end, which needs no rank."""
 
-STATISTICS = frozenset(
-    ("GlobalAveragePool", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceSum")
-) | {"ReduceSumSquare"}
+STATISTICS = (REDUCTIONS | {"GlobalAveragePool"}) - {"ReduceLogSum", "ReduceMin", "ReduceProd"}
 _FUNCTIONS = frozenset(("Abs", "Erf", "Exp", "Log", "Relu", "Sigmoid", "Softplus", "Sqrt", "Tanh"))
 _VIEWS = RESHAPES | {"Expand"}
 READABLE = ARITHMETIC | STATISTICS | _FUNCTIONS | _VIEWS | {"Clip", "HardSigmoid", "Max"}
@@ -118,7 +116,7 @@ class Formulas:
         if node.op in _VIEWS:
             return self._read_view(node, reading)
         formula = self._read_function(node, reading.formula)
-        return formula and _Reading(formula, reading.dropped)
+        return _Reading(formula, reading.dropped) if formula else None
 
     def _read_function(self, node: Node, argument: Polynomial) -> Polynomial | None:
         """Every clamp from zero up is written in terms of `unit`, which clamps to [0, 1]."""
@@ -150,7 +148,7 @@ class Formulas:
             else:
                 formulas.append(self.apply("tensor", detail=value))
         formula = self._combine(node.op, formulas[0], formulas[-1]) if len(inputs) == 2 or node.op != "Max" else None
-        return formula and _Reading(formula, dropped)
+        return _Reading(formula, dropped) if formula else None
 
     def _combine(self, op: str, left: Polynomial, right: Polynomial) -> Polynomial | None:
         match op:

@@ -9,8 +9,7 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Shape, Value
 from optimizer.graph.operands import known_shape
-from optimizer.graph.tensor import numpy_dtype
-from optimizer.rewrite import Patch, Refusal, require, rule
+from optimizer.rewrite import Patch, Refusal, rule
 from passes.simplify.recognize.formulas import READABLE, STATISTICS, Axes, Formulas
 from passes.simplify.recognize.matching import (
     first_patch,
@@ -24,6 +23,10 @@ from passes.simplify.recognize.matching import (
 from passes.simplify.recognize.polynomial import Polynomial
 
 Weight: TypeAlias = Value | float
+
+_HALF_ROUND_TRIP = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.FLOAT16)
+_MOST_SPELT_OUT = 256
+"""A uniform scale or bias with more elements is not stored, so that the file does not grow."""
 
 
 class _Normalization(NamedTuple):
@@ -161,9 +164,6 @@ def _without_casts(norm: _Normalization, affine: _Affine) -> tuple[_Normalizatio
     return norm._replace(source=up.input()), after
 
 
-_HALF_ROUND_TRIP = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.FLOAT16)
-
-
 def _fits(affine: _Affine, shape: Shape, axes: Axes) -> bool:
     """Whether scale and bias vary along no other axes, and can be had in just the shape of these."""
     sizes = tuple(shape[axis] for axis in axes)
@@ -181,8 +181,9 @@ def _fits(affine: _Affine, shape: Shape, axes: Axes) -> bool:
 
 def _weight(patch: Patch, weight: Weight, source: Value, sizes: tuple[int, ...]) -> Value:
     if not isinstance(weight, Value):
-        require(math.prod(sizes) <= 1 << 14, "it has no scale, and one of its size would bloat the file")
-        return patch.constant(np.full(sizes, weight, numpy_dtype(source.dtype)))
+        if math.prod(sizes) > _MOST_SPELT_OUT:
+            return patch.op("Expand", patch.constant(weight, source.dtype), np.array(sizes, np.int64))
+        return patch.constant(np.full(sizes, weight), source.dtype)
     if weight.shape == sizes:
         return weight
     return patch.constant(weight.const.reshaped(sizes)) if weight.const else patch.op("Reshape", weight, shape=sizes)
@@ -204,8 +205,8 @@ def _build(norm: _Normalization, affine: _Affine) -> Patch | None:
     if not fits_layer or (affine.bias and not norm.is_centred):
         return None
     op = "LayerNormalization" if norm.is_centred else "RMSNormalization"
-    weights = [_weight(patch, each, source, sizes) for each in (affine.scale, affine.bias)[: 1 + bool(affine.bias)]]
     require_op(op, source)
+    weights = [_weight(patch, each, source, sizes) for each in (affine.scale, affine.bias)[: 1 + bool(affine.bias)]]
     # The ops work on the last axes, so others are moved there and back.
     order = sorted(range(len(shape)), key=lambda axis: axis - len(shape) in axes)
     is_moved = order != sorted(order)

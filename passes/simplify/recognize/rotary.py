@@ -115,7 +115,8 @@ def _rotate(root: Node, pairs: Pairs, cos: Value, sin: Value) -> Patch | None:
     require(heads_axis or len(shape) == 3, "its angles differ between heads")
     width = shape[-1] * (shape[2] if heads_axis == -2 else 1)
     require(isinstance(width, int), "its number of heads is dynamic; pass --input-shape or --dim")
-    require(all(table[-1] != 1 or shape[-1] == 2 for table in tables), "it turns all pairs by one angle")
+    widths = (shape[-1:], known_shape(pairs.first)[-1:])
+    require(all(known_shape(table)[-1:] in widths for table in (cos, sin)), "it has not one angle for each pair")
     require_op("RotaryEmbedding", x)
     patch = Patch(root)
     caches = [_cache(patch, table, pairs, heads_axis) for table in (cos, sin)]
