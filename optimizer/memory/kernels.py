@@ -11,7 +11,7 @@ from optimizer.graph.from_proto import subgraph_protos
 from optimizer.graph.tensor import onnx_dtype
 from optimizer.graph.to_proto import Skeleton, model_to_skeleton, write_node
 from optimizer.graph.traits import RANDOM
-from optimizer.runtime.child import Runtime
+from optimizer.runtime.child import RunError, Runtime
 
 
 def run_model(model: Model, feeds: Mapping[str, Any], runtime: Runtime) -> list[Any]:
@@ -20,6 +20,16 @@ def run_model(model: Model, feeds: Mapping[str, Any], runtime: Runtime) -> list[
 
 def run_node(node: Node, arguments: Mapping[Value, Any], runtime: Runtime) -> dict[Value, Any]:
     """`arguments` has all that the node reads, apart from constants."""
+    try:
+        return _run_node(node, arguments, runtime, declare_shapes=True)
+    except RunError:
+        if not node.subgraphs:
+            raise
+        # Given the shapes, onnxruntime rejects a branch that does not fit them, even if it is not taken.
+        return _run_node(node, arguments, runtime, declare_shapes=False)
+
+
+def _run_node(node: Node, arguments: Mapping[Value, Any], runtime: Runtime, declare_shapes: bool) -> dict[Value, Any]:
     model = node.model
     proto = ModelProto(
         ir_version=max(model.ir_version, 4), opset_import=model.header.opset_import, functions=model.header.functions
@@ -29,7 +39,7 @@ def run_node(node: Node, arguments: Mapping[Value, Any], runtime: Runtime) -> di
     write_node(node, graph.node.add(), skeleton.blobs)
     for value in dict.fromkeys(node.reads()):
         if value in arguments:
-            graph.input.add(name=value.name, type=_container_type(value) or _type_of(arguments[value]))
+            graph.input.add(name=value.name, type=_container_type(value) or _type_of(arguments[value], declare_shapes))
         elif isinstance(stored := value.const or value.graph.initializers[value], Tensor):
             stored.write_to(graph.initializer.add(), skeleton.blobs)
             graph.initializer[-1].name = value.name
@@ -48,11 +58,11 @@ def _container_type(value: Value) -> TypeProto | None:
     return declared.type if declared and declared.type.HasField("optional_type") else value.container
 
 
-def _type_of(content: Any) -> TypeProto:
-    """Without a shape, or onnxruntime would reject a branch that is not taken because it does not fit that shape."""
+def _type_of(content: Any, with_shape: bool) -> TypeProto:
     if isinstance(content, list) and content:
-        return helper.make_sequence_type_proto(_type_of(content[0]))
-    return helper.make_tensor_type_proto(onnx_dtype(np.asarray(content).dtype), None)
+        return helper.make_sequence_type_proto(_type_of(content[0], with_shape=False))
+    array = np.asarray(content)
+    return helper.make_tensor_type_proto(onnx_dtype(array.dtype), array.shape if with_shape else None)
 
 
 def _seeded(skeleton: Skeleton, opset: int) -> Skeleton:

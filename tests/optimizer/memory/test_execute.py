@@ -109,3 +109,9 @@ def test_a_model_that_onnxruntime_cannot_run():
     )
     with pytest.raises(InconclusiveError, match="cannot be executed"):
         verify_plan(model, plan_memory(model, load_target("cpu")), {"x": np.ones(4, np.float32)}, RUNTIME)
+
+
+def test_a_loop_that_never_runs():
+    text = """g (float[3] x, int64 n) => (float[?,3] s) {
+        s = Loop(n, "") <body = b (int64 i, bool go) => (bool more, float[3] o) { more = Not(go)  o = Neg(x) }> }"""
+    assert "s" in dict(planned(text, feeds={"x": np.ones(3, np.float32), "n": np.array(0)}).unplanned)
