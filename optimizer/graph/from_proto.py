@@ -1,7 +1,7 @@
 """Building the IR from protobufs, refusing graphs that are not well formed."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -66,6 +66,14 @@ def subgraph_protos(node: NodeProto) -> list[GraphProto]:
         elif attribute.type == AttributeProto.GRAPHS:
             bodies.extend(attribute.graphs)
     return bodies
+
+
+def nested_node_protos(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Every node, each followed by the nodes of its subgraphs."""
+    for node in nodes:
+        yield node
+        for body in subgraph_protos(node):
+            yield from nested_node_protos(body.node)
 
 
 def connect(node: Node, inputs: list[Value | None]) -> None:

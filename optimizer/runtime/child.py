@@ -19,6 +19,7 @@ from optimizer.graph.blobs import Blob, BlobTable, SourceFile
 from optimizer.graph.to_proto import Skeleton
 from optimizer.io.layout import join_pieces, referencing_pieces, write_pieces
 from optimizer.runtime.launch import end_child, obtain_child
+from optimizer.runtime.opsets import newest_opset_named, relabelled
 
 DEFAULT_TIMEOUT = 120.0
 _MAX_PIPED_WEIGHTS = 32 << 20
@@ -45,8 +46,15 @@ class Runtime:
     Tensors are arrays, sequences lists, maps dicts, and an empty optional is None.
     """
 
-    def __init__(self, timeout: float = DEFAULT_TIMEOUT, libraries: Sequence[Path] = ()) -> None:
-        """`timeout` limits each load and each run, in seconds. `libraries` hold custom ops."""
+    def __init__(
+        self, timeout: float = DEFAULT_TIMEOUT, libraries: Sequence[Path] = (), any_opset: bool = False
+    ) -> None:
+        """`timeout` limits each load and each run, in seconds. `libraries` hold custom ops.
+
+        With `any_opset`, an op that was revised after onnxruntime's newest opset runs in its version before that.
+        """
+        self._any_opset = any_opset
+        self._newest_opset: int | None = None
         self._timeout = timeout
         self._libraries = [str(Path(library).resolve()) for library in libraries]
         self._child: subprocess.Popen[bytes] | None = None
@@ -72,6 +80,16 @@ class Runtime:
         """Open a model in place of the last one. Weights on disk are mapped from where they are."""
         if self._child is not None and self._child.poll() is not None:
             self.close()
+        if self._newest_opset is None:
+            try:
+                return self._load(model)
+            except RunError as error:
+                self._newest_opset = newest_opset_named(str(error))
+                if self._newest_opset is None:
+                    raise
+        return self._load(relabelled(model, self._newest_opset, same_ops_only=not self._any_opset))
+
+    def _load(self, model: Skeleton) -> None:
         pieces, folder = referencing_pieces(model)
         in_memory = [piece for piece in pieces if isinstance(piece, Blob)]
         if sum(blob.length for blob in in_memory) <= _MAX_PIPED_WEIGHTS:

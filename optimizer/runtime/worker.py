@@ -48,7 +48,7 @@ class Server:
         raw = [output.name for output in outputs if any(kind in output.type for kind in _TYPES_NUMPY_LACKS)]
         if not raw:
             return list(self._session.run(None, feeds))
-        results = {}
+        results: dict[str, Any] = {}
         if plain := [output.name for output in outputs if output.name not in raw]:
             results.update(zip(plain, self._session.run(plain, feeds), strict=True))
         wrap = self._ort.OrtValue

@@ -35,6 +35,7 @@ class Assembly:
         outputs: Sequence[Value],
     ) -> None:
         """`header` gives the opsets and functions. Whatever the nodes read is stored, in `inputs`, or made by them."""
+        self.outputs = outputs
         self._wiring = wiring
         self._seeds = seeds
         self._serials = itertools.count()

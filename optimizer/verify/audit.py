@@ -1,18 +1,19 @@
 """Local verification: each claim on its own, with the original's real values going into both sides."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Value
+from optimizer.graph import Model, Node, Value
 from optimizer.graph.tensor import onnx_dtype
+from optimizer.verify.assemble import header_for
 from optimizer.verify.baseline import Baseline, brief
 from optimizer.verify.closeness import LOCAL, Difference, Tolerance, holds_floats, is_all_nan, measure
 from optimizer.verify.history import Claim
-from optimizer.verify.interpreter import Bench, Failure, Interpreter
+from optimizer.verify.interpreter import Bench, Failure, Interpreter, UnloadableError
 from optimizer.verify.probes import Probe
 from optimizer.verify.wiring import Wiring, reads
 
@@ -34,14 +35,18 @@ class Mismatch(NamedTuple):
 class Audit:
     """Claims are known by their index in `claims`, which is in the order of the rewrites."""
 
-    def __init__(self, baseline: Baseline, bench: Bench, wiring: Wiring, claims: list[Claim]) -> None:
+    def __init__(
+        self, baseline: Baseline, model: Model, wiring: Wiring, claims: list[Claim], is_new: Callable[[Node], bool]
+    ) -> None:
+        """`model` holds the new nodes, for which `is_new` is true. The baseline must have finished."""
         self.claims = claims
         self.errors: dict[int, float] = {}
         """The largest relative error of each claim that has been confirmed."""
         self.obstacles: dict[int, str] = {}
         """Why a claim could not be compared."""
         self.baseline = baseline
-        self._bench = bench
+        header = header_for(baseline.original, model)
+        self._bench = Bench(baseline.runtime, header, baseline.seeds, is_new, lacks_kernels=not baseline.loads)
         self._wiring = wiring
 
     def check(self, indices: Sequence[int], probe: Probe, strict: bool = False) -> Mismatch | None:
@@ -101,7 +106,8 @@ class Audit:
             elif claim.old in interpreter.made_up:
                 self.obstacles.setdefault(index, f"onnxruntime cannot compute '{claim.old.name}'")
             elif isinstance(new, Failure):
-                if claim.rewrite and new.node in claim.rewrite.added and "::" not in new.node.op:
+                is_excused = isinstance(new.error, UnloadableError) and self._bench.lacks_kernels
+                if claim.rewrite and new.node in claim.rewrite.added and not is_excused:
                     suspects[index] = Difference(False, unlike=f"cannot be computed any more ({brief(new.error)})")
                 self.obstacles.setdefault(index, _cannot_run(new))
             elif not (difference := measure(old, new, self._tolerance(claim, old, interpreter, strict))).agrees:

@@ -55,12 +55,12 @@ class Baseline:
         self.nodes: list[Node] = model.graph.walk()
         self.prober = Prober(model, self.nodes, settings, set(fixed))
         self.seeds = Seeds(original.proto, settings.seed)
-        self.runtime = Runtime(settings.timeout, settings.custom_op_libraries)
+        self.runtime = Runtime(settings.timeout, settings.custom_op_libraries, any_opset=True)
         self.runs: list[Run] = []
         self.error: RunError | None = None
         """Why the original did not run, or that it crashed or hung on some input."""
         self.loads = False
-        self._original = self.seeds.stamped(original)
+        self.original = self.seeds.stamped(original)
         self._outputs = [info.name for info in original.proto.graph.output]
         self._one_is_enough = False
         self._raised: BaseException | None = None
@@ -140,11 +140,11 @@ class Baseline:
 
     def _work(self) -> None:
         try:
-            self.runtime.load(self._original)
+            self.runtime.load(self.original)
             self.loads = True
             self._run_given() if self.prober.given else self._search()
             if self.seeds.are_needed and self.error and self.runs:  # failed runs drew random numbers too
-                self.runtime.load(self._original)
+                self.runtime.load(self.original)
                 self.runs = [self._run(run.probe) for run in self.runs]
             if self.runs:
                 self.error = None

@@ -10,6 +10,7 @@ from optimizer.graph import Array
 from optimizer.graph.tensor import onnx_dtype
 
 _FLOATS = frozenset(number for name, number in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE")
+_HALF_PRECISION_RTOL: dict[int, float] = {TensorProto.FLOAT16: 4e-3, TensorProto.BFLOAT16: 3e-2}
 _SMALLEST_MASK = 5e3
 _LARGEST_FIGURE = float(np.finfo(np.float64).max)
 
@@ -25,8 +26,9 @@ class Tolerance(NamedTuple):
     def relative(self, dtype: int) -> float:
         if self.rtol is not None:
             return self.rtol
-        defaults = {TensorProto.DOUBLE: self.float32 * 1e-5, TensorProto.FLOAT16: 4e-3, TensorProto.BFLOAT16: 3e-2}
-        return self.float32 if dtype == TensorProto.FLOAT else defaults.get(dtype, 0.0)  # type: ignore[call-overload,no-any-return]
+        if dtype in (TensorProto.FLOAT, TensorProto.DOUBLE):
+            return self.float32 * (1 if dtype == TensorProto.FLOAT else 1e-5)
+        return _HALF_PRECISION_RTOL.get(dtype, 0.0)
 
 
 END_TO_END = Tolerance(1e-4)

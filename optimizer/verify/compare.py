@@ -1,20 +1,19 @@
 """Comparing any two models. With no log to go by, tensors of the same name are expected to match."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 from optimizer.graph import Graph, Model, Value
 from optimizer.graph.to_proto import Skeleton
 from optimizer.io.load import build_model
 from optimizer.runtime.child import CrashError, HangError
 from optimizer.verify.amplification import first_unexplained
-from optimizer.verify.assemble import header_for
 from optimizer.verify.audit import Audit, Mismatch
 from optimizer.verify.baseline import Baseline, Trial, brief
 from optimizer.verify.closeness import is_all_nan
 from optimizer.verify.datasets import save_feeds
 from optimizer.verify.history import Anchors, Claim
 from optimizer.verify.interface import declared_inputs, interface_changes
-from optimizer.verify.interpreter import Bench
 from optimizer.verify.settings import VerifySettings
 from optimizer.verify.structure import same_computation, same_model
 from optimizer.verify.verdict import Verification, counted
@@ -52,11 +51,12 @@ class _Comparison:
         self._report = report
         self._is_alike = first.opset == second.opset and all(f in a.proto.functions for f in b.proto.functions)
         """Whether nodes of both mean the same in one model."""
-        anchors = Anchors()
-        claims = _claims_by_name(first, second, anchors) if self._is_alike else []
-        header = header_for(baseline.seeds.stamped(a), second)
-        bench = Bench(baseline.runtime, header, baseline.seeds, lambda node: node.model is second)
-        self._audit = Audit(baseline, bench, anchors, claims)
+
+    @cached_property
+    def _audit(self) -> Audit:
+        anchors, second = Anchors(), self._second
+        claims = _claims_by_name(self._first, second, anchors) if self._is_alike else []
+        return Audit(self._baseline, second, anchors, claims, lambda node: node.model is second)
 
     def decide(self) -> Verification:
         baseline, report = self._baseline, self._report

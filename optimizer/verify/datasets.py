@@ -1,5 +1,6 @@
 """Reading the inputs that a user gives, and saving those that show a mismatch."""
 
+import io
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -127,14 +128,16 @@ def save_feeds(feeds: Feeds, path: Path | None) -> str | None:
 
     if path is None:
         return None
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:  # np.savez cannot take an input named "file"
+        for name, fed in feeds.items():
+            if isinstance(fed, np.ndarray):
+                is_native = fed.dtype.type.__module__ == "numpy"
+                plain = fed.astype(str if fed.dtype == object else fed.dtype if is_native else np.float32)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, plain)
     try:
-        with zipfile.ZipFile(path, "w") as archive:  # np.savez cannot take an input named "file"
-            for name, fed in feeds.items():
-                if isinstance(fed, np.ndarray):
-                    is_native = fed.dtype.type.__module__ == "numpy"
-                    plain = fed.astype(str if fed.dtype == object else fed.dtype if is_native else np.float32)
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, plain)
+        path.write_bytes(content.getbuffer())
     except OSError:
         return None
     return str(path)

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from optimizer.graph import Model, Node, Value
+import numpy as np
+
+from optimizer.graph import Model, Node, Tensor, Value
+from optimizer.graph.traits import is_deterministic
 from optimizer.rewrite.driver import Rewrite
 from optimizer.verify.closeness import is_float
 from optimizer.verify.structure import same_computation
 from optimizer.verify.wiring import Wiring, reads
 
+_BRANCHES = ("then_branch", "else_branch")
 _STEP_FUNCTIONS = frozenset(("Ceil", "DynamicQuantizeLinear", "Floor", "Hardmax", "Round", "Sign"))
 
 
@@ -57,12 +61,17 @@ class History:
     def after(self, number: int) -> Wiring:
         """The graph as the rewrite of this number left it."""
 
-        def follow(value: Value, since: int) -> Value:
-            while step := next((s for s in self._successors.get(value, ()) if since < s[0] <= number), None):
+        def follow(value: Value, node: Node, index: int) -> Value:
+            def applies(step: int) -> bool:
+                rewired = self.log[step - 1].rewired
+                return since < step <= number and (not rewired or (node, index) in rewired)
+
+            since = self.birth(node)
+            while step := next((s for s in self._successors.get(value, ()) if applies(s[0])), None):
                 since, value = step
             return value
 
-        return lambda node: [value and follow(value, self.birth(node)) for value in node.first_inputs]
+        return lambda node: [value and follow(value, node, index) for index, value in enumerate(node.first_inputs)]
 
     def open_claims(self, rewrite: Rewrite) -> list[Claim]:
         """The replacements that the graph's structure does not prove. Removing and reordering need no proof."""
@@ -71,11 +80,21 @@ class History:
         def is_copy(node: Node) -> bool:
             return self.birth(node) == rewrite.number
 
-        return [
-            Claim(old, new if self._is_made_by(new, rewrite) else self.anchors.original(new), rewrite)
-            for old, new in rewrite.replaced
-            if not same_computation([(old, new)], before, before, may_match=is_copy)
-        ]
+        def is_proven(old: Value | None, new: Value) -> bool:
+            return same_computation([(old, new)], before, before, may_match=is_copy)
+
+        def claim(old: Value, new: Value) -> Claim:
+            # An If with a custom op in it cannot run, but a copy of one branch is right if the condition picks that.
+            if (node := old.made_by("If")) and not is_deterministic(node) and (condition := node.first_inputs[0]):
+                index = node.outputs.index(old)
+                then, otherwise = (is_proven(before(node.attrs[name].sink)[index], new) for name in _BRANCHES)
+                expected = Value("", node.graph)
+                expected.hold(Tensor.from_array(np.full((1,) * (condition.rank or 0), then)))
+                if then or otherwise:
+                    return Claim(condition, condition if then and otherwise else expected, rewrite)
+            return Claim(old, new if self._is_made_by(new, rewrite) else self.anchors.original(new), rewrite)
+
+        return [claim(old, new) for old, new in rewrite.replaced if not is_proven(old, new)]
 
     def visible_in(self, outputs: Iterable[Value]) -> Callable[[Value], bool]:
         """Tells whether a fault in a value would show in these outputs, or could not matter to any output."""

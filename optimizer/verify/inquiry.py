@@ -11,13 +11,11 @@ from optimizer.graph.to_proto import Skeleton
 from optimizer.rewrite.driver import Rewrite
 from optimizer.runtime.child import CrashError, HangError
 from optimizer.verify.amplification import first_unexplained, output_differences
-from optimizer.verify.assemble import header_for
 from optimizer.verify.audit import Audit, Mismatch
 from optimizer.verify.baseline import Baseline, Trial, brief
 from optimizer.verify.closeness import is_all_nan
 from optimizer.verify.datasets import save_feeds
 from optimizer.verify.history import Claim, History
-from optimizer.verify.interpreter import Bench
 from optimizer.verify.probes import Probe
 from optimizer.verify.structure import same_model
 from optimizer.verify.verdict import Verification, counted
@@ -53,10 +51,8 @@ class Inquiry:
     @cached_property
     def _audit(self) -> Audit:
         self._progress("verifying each rewrite")
-        baseline = self._baseline
-        header = header_for(baseline.seeds.stamped(self._reference), self._model)
-        bench = Bench(baseline.runtime, header, baseline.seeds, lambda node: self._history.birth(node) > 0)
-        return Audit(baseline, bench, self._history.anchors, self._claims)
+        history = self._history
+        return Audit(self._baseline, self._model, history.anchors, self._claims, lambda node: history.birth(node) > 0)
 
     def decide(self, result: Skeleton, violation: str | None) -> Verification:
         baseline = self._baseline

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from onnx import ModelProto, ValueInfoProto, checker, helper, shape_inference
 
+from optimizer.graph.from_proto import nested_node_protos
 from optimizer.graph.to_proto import Skeleton
 
 
@@ -91,7 +92,8 @@ def _faulty_ops(model: ModelProto) -> dict[str, str]:
     context.ir_version = model.ir_version
     context.opset_imports = {entry.domain: entry.version for entry in model.opset_import}
     faults: dict[str, str] = {}
-    for node in model.graph.node:
+    bodies = [model.graph.node, *(function.node for function in model.functions)]
+    for node in nested_node_protos(node for body in bodies for node in body):
         if not any(attribute.HasField("g") for attribute in node.attribute):
             try:
                 checker.check_node(node, context)

@@ -14,10 +14,12 @@ from onnx import TensorProto
 from optimizer.graph import Node, Tensor, Value
 from optimizer.graph.tensor import onnx_dtype
 from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.traits import is_deterministic
 from optimizer.runtime.child import CrashError, HangError, RunError, Runtime
 from optimizer.verify.assemble import Assembly, stored_content
 from optimizer.verify.closeness import holds_floats, is_all_nan
 from optimizer.verify.datasets import Feeds
+from optimizer.verify.fallbacks import run_in_reference_evaluator
 from optimizer.verify.seeds import Seeds
 from optimizer.verify.stand_ins import body_argument, body_input, made_up
 from optimizer.verify.values import Source
@@ -26,6 +28,7 @@ from optimizer.verify.wiring import Wiring, in_dependency_order, reads
 _Step: TypeAlias = Node | Value
 """A node, or an input of a subgraph."""
 
+_TYPED_BY_OPERAND = ("BitCast", "CastLike")
 _MAX_NODES = 400
 _BYTES_PER_PART = 48 << 20
 
@@ -38,6 +41,8 @@ class Bench(NamedTuple):
     seeds: Seeds
     is_new: Callable[[Node], bool]
     """Whether a node is under test, so that nothing may stand in for its results."""
+    lacks_kernels: bool
+    """Whether onnxruntime cannot load the original. If it can, a node that it cannot load is a fault."""
 
 
 class Failure(NamedTuple):
@@ -47,7 +52,7 @@ class Failure(NamedTuple):
     error: RunError
 
 
-class _Unloadable(RunError):
+class UnloadableError(RunError):
     """onnxruntime has no kernel for a node, or finds it invalid."""
 
 
@@ -145,7 +150,7 @@ class Interpreter:
             else:
                 nodes.append(step)
         try:
-            self._finish(nodes, self._evaluate(nodes))
+            self._finish(nodes, self._evaluate(self._assemble(nodes)))
         except HangError:
             raise
         except RunError as error:
@@ -155,42 +160,58 @@ class Interpreter:
                 self._run([*nodes[: len(nodes) // 2]])
                 self._run([*nodes[len(nodes) // 2 :]])
 
-    def _evaluate(self, nodes: list[Node], as_float32: bool = False) -> dict[Value, Any]:
+    def _assemble(self, nodes: list[Node], as_float32: bool = False) -> Assembly:
         used = Counter(value for node in nodes for value in self._reads[node])
         outputs = [value for node in nodes for value in node.outputs if self._demand[value] > used[value]]
-        if not outputs:
-            return {}
         made = {value for node in nodes for value in node.outputs}
         inputs = {v: self._content(v) for v in used if v not in made and (as_float32 or not self._is_stored(v))}
         if as_float32:
             inputs = {value: fed.astype(np.float32) if holds_floats(fed) else fed for value, fed in inputs.items()}
-        runtime, header, seeds, _ = self._bench
-        assembly = Assembly(header, self._wiring, seeds, nodes, inputs, outputs)
+        return Assembly(self._bench.header, self._wiring, self._bench.seeds, nodes, inputs, outputs)
+
+    def _evaluate(self, assembly: Assembly) -> dict[Value, Any]:
+        if not assembly.outputs:
+            return {}
         try:
-            runtime.load(assembly.model)
+            self._bench.runtime.load(assembly.model)
         except (CrashError, HangError):
             raise
         except RunError as error:
-            raise _Unloadable(str(error)) from error
-        results = runtime.run(assembly.feeds)
+            raise UnloadableError(str(error)) from error
+        results = self._bench.runtime.run(assembly.feeds)
         size = sum(getattr(result, "nbytes", 0) for result in results) // len(results)
         self._exports_per_part = max(2, min(4 * self._exports_per_part, _BYTES_PER_PART // (size + 1), _MAX_NODES))
-        return dict(zip(outputs, results, strict=True))
+        return dict(zip(assembly.outputs, results, strict=True))
 
-    def _recover(self, node: Node, error: RunError) -> dict[Value, Any]:
-        contents = [self._content(value) for value in self._reads[node]]
+    def _without_kernel(self, node: Node, contents: list[Any]) -> dict[Value, Any] | None:
+        """Compute a node in float32 instead of its own type, or else in onnx's reference evaluator."""
         odd = [each.dtype for each in contents if holds_floats(each) and onnx_dtype(each.dtype) != TensorProto.FLOAT]
-        if isinstance(error, _Unloadable) and odd:
+        if odd and node.op not in _TYPED_BY_OPERAND:
             try:
-                results = self._evaluate([node], as_float32=True)
-            except HangError:
-                raise
-            except RunError:
+                results = self._evaluate(self._assemble([node], as_float32=True))
+            except UnloadableError:
                 pass
             else:
                 self.lost_precision = True
-                return {value: each.astype(odd[0]) if holds_floats(each) else each for value, each in results.items()}
-        if self._bench.is_new(node) or not (isinstance(error, _Unloadable) or self._improvise):
+                keeps = {value: node.op == "Cast" or not holds_floats(each) for value, each in results.items()}
+                return {value: each if keeps[value] else each.astype(odd[0]) for value, each in results.items()}
+        if node.subgraphs or not is_deterministic(node):
+            return None
+        assembly = self._assemble([node])
+        outputs = run_in_reference_evaluator(assembly)
+        return None if outputs is None else dict(zip(assembly.outputs, outputs, strict=False))
+
+    def _recover(self, node: Node, error: RunError) -> dict[Value, Any]:
+        contents = [self._content(value) for value in self._reads[node]]
+        if isinstance(error, UnloadableError) and self._bench.lacks_kernels:
+            try:
+                if results := self._without_kernel(node, contents):
+                    return results
+            except HangError:
+                raise
+            except RunError as other:
+                error = other
+        if self._bench.is_new(node) or not (isinstance(error, UnloadableError) or self._improvise):
             return dict.fromkeys(node.outputs, Failure(node, error))
         self.made_up.update(node.outputs)
         like = contents[0] if contents else None

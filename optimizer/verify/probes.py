@@ -59,7 +59,7 @@ class Prober:
         ]
         self._defaults = _smallest_defaults(model, fixed)
         self._longest_slice = _longest_slice(nodes)
-        declared = {value.name: graph.inputs[value] for value in roles}
+        declared = {value.name: info for value, info in graph.inputs.items() if value.const is None}
         self.given = read_datasets(settings.input_data, declared, [each.name for each in self._inputs])
         self._pinned = self._sizes_of(dict(self._shapes), "--test-shape")
         self._typical = next(self._search.candidates(0, self._pinned))

@@ -47,7 +47,7 @@ class Role:
 
 def find_roles(model: Model, nodes: list[Node]) -> dict[Value, Role]:
     size_setters = _size_setters(nodes)
-    roles = {value: Role(sets_sizes=value in size_setters) for value in model.graph.inputs if value.const is None}
+    roles = {value: Role(sets_sizes=value in size_setters) for value in model.graph.required_inputs}
     for value, role in roles.items():
         _follow(value, role)
     return roles

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from onnx import ModelProto, NodeProto, helper
 
 from optimizer.graph import Node
-from optimizer.graph.from_proto import subgraph_protos
+from optimizer.graph.from_proto import nested_node_protos
 from optimizer.graph.to_proto import Skeleton
 from optimizer.graph.traits import RANDOM
 from optimizer.rewrite.driver import Rewrite
@@ -72,11 +72,8 @@ def _is_random(node: Node) -> bool:
 
 
 def _random_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        if node.domain in ("", "ai.onnx") and _takes_seed(node.op_type, len(node.input)):
-            yield node
-        for body in subgraph_protos(node) if node.attribute else ():
-            yield from _random_nodes(body.node)
+    standard = (node for node in nested_node_protos(nodes) if node.domain in ("", "ai.onnx"))
+    return (node for node in standard if _takes_seed(node.op_type, len(node.input)))
 
 
 def _stamp(node: NodeProto, seed: int) -> None:

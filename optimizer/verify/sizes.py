@@ -204,7 +204,7 @@ def _equations(node: Node) -> Iterator[_Equation]:
             pairs = enumerate(zip(shape, result, strict=False))
             yield from (_Equation(a, b) for axis, (a, b) in pairs if a != b and axis != joined)
     elif node.op in RESHAPES and (source := node.input(0).shape) is not None:
-        if (before := math.prod(source)) != (after := math.prod(result)):  # type: ignore[type-var]
+        if (before := math.prod(source)) != (after := math.prod(result)):
             yield _Equation(before, after)
     elif node.op in ("Gemm", "MatMul") and len(shapes) > 1 and shapes[0] and len(shapes[1]) > 1:
         yield _Equation(shapes[0][0 if node.attr("transA") else -1], shapes[1][-1 if node.attr("transB") else -2])

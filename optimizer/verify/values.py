@@ -51,10 +51,10 @@ class Source(NamedTuple):
             return self.rng.uniform(0.05, 1.0, shape)
         values: Array = np.asarray(self.rng.standard_normal(shape, np.float32))
         if role.choices and values.size == 1:
-            return values / 4 + self._steering(role.choices) if self.style != "fine" else values * 0 + role.choices[0]
+            return np.full(shape, self._steering(role.choices))
         if self.style == "wide" and not role.sets_sizes:
-            reach = 4 * max(3.0, *(abs(number) for number in self.thresholds[-1:]), 0.0)
-            return values * reach ** self.rng.random(shape, np.float32)
+            reach = 4 * max([3.0, *map(abs, self.thresholds)])
+            return np.asarray(values * reach ** self.rng.random(shape, np.float32))
         if self.style == "fine":
             special = self.rng.choice([0.0, 0.0, *role.choices, *self.thresholds[:1]], shape)
             return np.where(self.rng.random(shape, np.float32) < 0.1, special, values / 16)

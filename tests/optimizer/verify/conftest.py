@@ -25,3 +25,4 @@ def children_are_reused(request, idle_children, monkeypatch):
         obtain = launch.obtain_child
         monkeypatch.setattr(child, "obtain_child", lambda: idle_children.pop() if idle_children else obtain())
         monkeypatch.setattr(child, "end_child", idle_children.append)
+        monkeypatch.setattr(child.Runtime, "abort", lambda runtime: None)

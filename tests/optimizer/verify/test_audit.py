@@ -119,6 +119,28 @@ def test_a_branch_that_is_inlined_with_a_custom_op_is_proven():
     assert_passed(verify(CUSTOM + model, "fold-control-flow"), proven=1)
 
 
+def test_a_branch_with_a_custom_op_is_checked_through_its_condition():
+    model = """g (float[8] x) => (float[8] y) { n = Size(x)  k = Constant<value_int = 8>()  c = Equal(n, k)
+        y = If(c) <then_branch = t () => (float[8] a) { a = my.Op(x) },
+                   else_branch = e () => (float[8] b) { b = Sin(x) }> }"""
+
+    def taking(branch):
+        return one_rule("If", lambda patch, node: patch.inline(node.attr(branch))[0])
+
+    assert_passed(verify(CUSTOM + model, taking("then_branch")), local=1)
+    assert_convicted(verify(CUSTOM + model, taking("else_branch")))
+
+
+def test_an_op_without_a_kernel_is_computed_by_the_reference_evaluator():
+    model = parse("g (float[64] x) => (float[64] y) { y = Swish(x) }", opset=25)
+
+    def gated(gate):
+        return one_rule("Swish", lambda patch, node: patch.op("Mul", node.input(0), patch.op(gate, node.input(0))))
+
+    assert_passed(verify(model, gated("Sigmoid")), local=1)
+    assert_convicted(verify(model, gated("HardSigmoid")))
+
+
 def test_a_mask_value_does_not_widen_the_tolerance():
     model = parse(
         "g (float[64] x) => (float[64] y) { a = Add(x, mask)  y = Sub(a, a) }",

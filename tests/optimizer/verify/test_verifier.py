@@ -170,6 +170,12 @@ def test_an_unchanged_model_passes_although_it_cannot_run():
     assert "identical" in verification["message"]
 
 
+def test_an_opset_newer_than_onnxruntime_knows_is_verified():
+    model = parse(CHAIN, opset=onnx.defs.onnx_opset_version(), ir_version=onnx.IR_VERSION)
+    assert_passed(verify(model, NEG_AS_MUL), end_to_end=2)
+    assert_convicted(verify(model, swap("Relu", "Abs")))
+
+
 def test_conversion_to_another_opset_needs_a_run():
     assert_passed(verify(CHAIN, NEG_AS_MUL, opset=18))
     assert verify(CUSTOM + "g (float[3] x) => (float[3] y) { y = my.Op(x) }", opset=18)["verdict"] == "inconclusive"
