@@ -35,6 +35,8 @@ class Rewrite(NamedTuple):
     added: list[Node]
     removed: list[Node]
     replaced: list[tuple[Value, Value]]
+    rewired: Collection[tuple[Node, int]] = ()
+    """If there are any, the only inputs that now read a replacement."""
 
 
 class Miss(NamedTuple):
@@ -190,7 +192,9 @@ class Rewriter:
         if change is not None:
             self._clock += 1
             step.applied += 1
-            self.log.append(Rewrite(len(self.log) + 1, step.definition.name, rule.name, label, patch.note, *change[:3]))
+            rewired = [use for _, _, uses in patch.rewirings for use in uses]
+            number, name = len(self.log) + 1, step.definition.name
+            self.log.append(Rewrite(number, name, rule.name, label, patch.note, *change[:3], rewired))
         return change
 
     def _refresh(self, node: Node) -> None:

@@ -104,7 +104,10 @@ class Patch:
         return self
 
     def rewire(self, reader: Node, index: int, new: Value) -> Patch:
-        """Make one input of one node read `new`, an equal value. For a graph's sink, `new` must be this patch's own."""
+        """Make one input of one node read `new`, an equal value. Not to be combined with `replace`.
+
+        For a graph's sink, `new` must be this patch's own, since it takes the output's name.
+        """
         old = reader.input(index)
         uses = [use for use in old.uses if use[0] is reader] if reader is reader.graph.sink else [(reader, index)]
         self.rewirings.append((old, new, uses))
