@@ -18,7 +18,7 @@ def run_example(script, name, folder, *arguments, path=()):
     search = os.pathsep.join(map(str, [*path, EXAMPLES.parent]))
     environment = os.environ | {"PYTHONPATH": search, "PYTHONDONTWRITEBYTECODE": "1"}
     command = [sys.executable, EXAMPLES / script, *arguments]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith("verification passed\n")
     before, after = (onnx.load(Path(folder, *arguments, name + suffix)) for suffix in (".onnx", ".opt.onnx"))

@@ -38,7 +38,7 @@ class Draft:
         name = f"x{len(self.inputs)}"
         declared = [f"d{axis}" if axis in dynamic and self.flag() else size for axis, size in enumerate(shape)]
         self.inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(self.dtype), declared))
-        self.feeds[name] = (self.rng.standard_normal(shape) * 2).astype(self.dtype)
+        self.feeds[name] = np.asarray(self.rng.standard_normal(shape) * 2, self.dtype)
         return name
 
     def constant(self, values, dtype=None):
