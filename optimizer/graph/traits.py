@@ -31,6 +31,7 @@ GLOBAL_POOLS = _ops("GlobalAveragePool GlobalLpPool GlobalMaxPool")
 REDUCTIONS = _ops(
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
 )
+RECURRENT = _ops("GRU LSTM RNN")
 RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 
 _NON_DECREASING = _ops("Asinh Atan Ceil Clip Erf Exp Floor Identity Relu Round Sigmoid Sign Softplus Softsign Tanh")

@@ -41,12 +41,15 @@ def fold_small_node(node: Node, context: Context[Options]) -> Patch | None:
     inputs = [constant_tensor(value) for value in node.reads()]
     if node.op == "Identity":
         return Patch(node).replace(node.output, node.input())
-    _check_foldable(node, context.options)
     reads_values = node.op not in (*VIEWS, "Shape", "Size")
     sizes = [*(tensor.nbytes for tensor in inputs), *(result_bytes(value) or 0 for value in node.outputs)]
     if not has_kernel(node) or (reads_values and max(sizes) >= LARGE) or (region := Region([node])).growth > 0:
         return None
-    return _replacement(region, with_numpy(region), budget_of(node.model))
+    try:
+        _check_foldable(node, context.options)
+        return _replacement(region, with_numpy(region), budget_of(node.model))
+    except Refusal:
+        return None  # fold-regions meets the node too, and says why
 
 
 @graph_rule

@@ -8,11 +8,11 @@ from onnx import TensorProto
 from optimizer.graph import Graph, Node, Value
 from optimizer.graph.operands import known_integer
 from optimizer.graph.tensor import numpy_dtype
+from optimizer.graph.traits import RECURRENT
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
 from passes.simplify import containers
 from passes.simplify.sameness import Content, graph_key
 
-_REQUIRED_RANK = {"GRU": 3, "Gemm": 2, "LSTM": 3, "RNN": 3}
 _LOOKAHEAD = 200  # nodes after an If that are searched for a contradiction
 
 
@@ -86,9 +86,12 @@ def _leads_to_failure(node: Node, condition: bool, later: Sequence[Node]) -> boo
             supposed.update(zip(reader.outputs, results, strict=True))
         elif inputs != reader.inputs and not reader.subgraphs:
             supposed.update(zip(reader.outputs, trial.copy(reader, inputs).outputs, strict=True))
-    return any(
-        each.op in _REQUIRED_RANK and each.input().rank not in (None, _REQUIRED_RANK[each.op]) for each in trial.nodes
-    )
+    return any(map(_has_wrong_rank, trial.nodes))
+
+
+def _has_wrong_rank(node: Node) -> bool:
+    required = 3 if node.op in RECURRENT else 2 if node.op == "Gemm" and node.opset < 29 else None
+    return required is not None and node.input().rank not in (None, required)
 
 
 @rule("Loop")

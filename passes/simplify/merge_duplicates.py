@@ -10,6 +10,7 @@ from optimizer.rewrite import Context, Pass, Patch, graph_rule
 from passes.simplify.sameness import Content, node_key
 
 _SMALL_BYTES = 256
+_Scope = dict[Hashable, Node]
 
 
 @graph_rule
@@ -45,16 +46,27 @@ def _merge_weights(graph: Graph, visible: ChainMap[Content, Value], repeated: se
 def merge_equal_nodes(graph: Graph, context: Context[None]) -> Iterator[Patch]:
     """f(x) = f(x), for a standard op f that is not random."""
     if graph.owner is None:
-        yield from _merge_nodes(graph, [])
+        yield from _merge_nodes(graph, [], {})
 
 
-def _merge_nodes(graph: Graph, outer_scopes: list[dict[Hashable, Node]]) -> Iterator[Patch]:
-    seen: dict[Hashable, Node] = {}
+def _merge_nodes(
+    graph: Graph, outer_scopes: list[_Scope], unkeyed: dict[Hashable, list[tuple[Node, _Scope]]]
+) -> Iterator[Patch]:
+    """Most nodes are the only ones with their op and variable inputs, so a key is made only when a second appears."""
+    seen: _Scope = {}
     scopes = [*outer_scopes, seen]
     for node in graph.nodes:
         for subgraph in node.subgraphs:
-            yield from _merge_nodes(subgraph, scopes)
-        if not node.alive or not _is_mergeable(node):
+            yield from _merge_nodes(subgraph, scopes, unkeyed)
+        sketch = node.op, frozenset([value for value in node.inputs if value is not None and value.const is None])
+        if sketch not in unkeyed:
+            unkeyed[sketch] = [(node, seen)]
+            continue
+        if unkeyed[sketch]:
+            earlier, its_scope = unkeyed[sketch].pop()
+            if _is_mergeable(earlier):
+                its_scope[node_key(earlier, {})] = earlier
+        if not _is_mergeable(node):
             continue
         key = node_key(node, {})
         for scope in scopes:
@@ -66,7 +78,7 @@ def _merge_nodes(graph: Graph, outer_scopes: list[dict[Hashable, Node]]) -> Iter
 
 
 def _is_mergeable(node: Node) -> bool:
-    if node.op == "Constant" or (node.op == "Identity" and node.output.is_output):
+    if not node.alive or node.op == "Constant" or (node.op == "Identity" and node.output.is_output):
         return False
     if node.model.has_marks and node.mark:
         return False

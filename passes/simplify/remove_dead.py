@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from optimizer.graph import Graph, Node, Value
+from optimizer.graph.traits import RECURRENT
 from optimizer.rewrite import Context, Pass, Patch, graph_rule, rule
 from passes.simplify.functions import without_unused_imports
 
 # Ops that compute the same whichever of their optional outputs are asked for.
 _WITH_OPTIONAL_OUTPUTS = ("Dropout", "LayerNormalization", "MaxPool", "SoftmaxCrossEntropyLoss", "Unique")
-_RECURRENT = ("GRU", "LSTM", "RNN")
 
 
 @graph_rule
@@ -35,10 +35,10 @@ def constants_to_initializers(graph: Graph, context: Context[None]) -> Iterator[
     yield patch
 
 
-@rule(*_WITH_OPTIONAL_OUTPUTS, *_RECURRENT)
+@rule(*_WITH_OPTIONAL_OUTPUTS, *RECURRENT)
 def drop_optional_outputs(node: Node) -> Patch | None:
     """op(x) with an optional output that nothing reads = op(x) without it."""
-    first = 0 if node.op in _RECURRENT else 1
+    first = 0 if node.op in RECURRENT else 1
     unused = [index for index, value in enumerate(node.outputs) if index >= first and value.name and not value.uses]
     if not unused:
         return None

@@ -20,8 +20,6 @@ def main(graphs, seed, show):
         explain(generate(show))
         return
     tally = run_campaign(graphs, seed)
-    for name, verdict in tally.faults.items():
-        print(f"{name}: {verdict.fault}\n    after {', '.join(dict.fromkeys(verdict.fired))}")
     print(f"{tally.graphs} graphs, {len(tally.faults)} faults, {len(tally.fired)} rules fired")
     print(
         f"Not counted: {tally.discarded} invalid draws, and {len(tally.unstable)} that rounding alone changes",

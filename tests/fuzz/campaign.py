@@ -39,6 +39,7 @@ def run_campaign(graphs, seed):
             tally.fired.update(set(verdict.fired))
             if verdict.fault:
                 tally.faults[name] = verdict
+                print(f"{name}: {verdict.fault}\n    after {', '.join(dict.fromkeys(verdict.fired))}", flush=True)
         if tally.graphs >= graphs:
             break
     return tally

@@ -14,7 +14,7 @@ from tests.fuzz import motifs, mutations
 from tests.fuzz.builder import Builder, Unfit, inferred, need, rename
 from tests.fuzz.steps import FAMILIES, STEPS
 
-_OPSETS = (9, 10, 11, 12, 13, 13, 14, 15, 16, 17, 17, 18, 18, 19, 20, 21, 22, 23, 24, 25)
+_OPSETS = (9, 10, 11, 12, 13, 13, 14, 15, 16, 17, 17, 18, 18, 19, 20, 21, 22, 23, 24, 25, 26, 28)
 _DTYPES = ["float32"] * 8 + ["float64", "float16", "int64", "int32", "bool"]
 _MAX_ELEMENTS = 200_000
 

@@ -111,7 +111,9 @@ def change_constant(b):
     elif array.dtype.kind == "b":
         array.flat[index] ^= True
     elif array.dtype.kind == "f":
-        array = b.choice([-array, array * 1.01, array + 1e-2, array * 0, array * 0 + 1]).astype(array.dtype)
+        array = b.choice([-array, array * 1.01, array + 1e-2, np.zeros_like(array), np.ones_like(array)]).astype(
+            array.dtype
+        )
     else:
         need(abs(int(array.flat[index])) < 100)
         array.flat[index] = np.array(int(array.flat[index]) + b.choice([-2, -1, 1, 2])).astype(array.dtype)
@@ -133,7 +135,7 @@ def change_float_type(b):
 
 def change_opset(b):
     need(not b.model.functions)
-    next(entry for entry in b.model.opset_import if not entry.domain).version = b.choice(range(9, 26))
+    next(entry for entry in b.model.opset_import if not entry.domain).version = b.choice(range(9, 29))
 
 
 def change_size(b):

@@ -3,6 +3,7 @@
 import ctypes
 import warnings
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from tests import harness
 
+OPSETS = (harness.NEWEST_OPSET, 24, 21)  # onnxruntime lacks kernels for the newest versions of some ops
 FAILS_IN_ONNXRUNTIME = "fails in onnxruntime"
 
 
@@ -23,12 +25,12 @@ def cases():
         return collect_testcases()
 
 
-def loadable(model):
-    """The model at an opset that onnxruntime loads. If an op differs there, the case fails before the pipeline."""
+def at_most_opset(model, opset):
+    """If an op differs at that opset, the case fails before the pipeline and so does not count."""
     model = onnx.ModelProto.FromString(model.SerializeToString())
     for entry in model.opset_import:
         if not entry.domain:
-            entry.version = min(entry.version, harness.NEWEST_OPSET)
+            entry.version = min(entry.version, opset)
     model.ir_version = min(model.ir_version, onnx.helper.find_min_ir_version_for(model.opset_import, True))
     return model
 
@@ -95,15 +97,23 @@ def with_constant_inputs(model, feeds):
     return model, {info.name: feeds[info.name] for info in model.graph.input}
 
 
-def outcome_of(case, constant):
-    model = loadable(case.model)
+def passing_form(case, constant):
+    """The case's model and inputs, at the newest opset at which onnxruntime gives the expected outputs."""
     inputs, outputs = case.data_sets[0]
-    feeds = {info.name: as_array(item) for info, item in zip(model.graph.input, inputs, strict=False)}
-    if constant:
-        model, feeds = with_constant_inputs(model, feeds)
-    try:
-        assert_expected(outputs, run(model, feeds), case)
-    except Exception:
+    for opset in OPSETS:
+        model = at_most_opset(case.model, opset)
+        feeds = {info.name: as_array(item) for info, item in zip(model.graph.input, inputs, strict=False)}
+        if constant:
+            model, feeds = with_constant_inputs(model, feeds)
+        with suppress(Exception):  # onnxruntime's errors have no common base
+            assert_expected(outputs, run(model, feeds), case)
+            return model, feeds
+    return None, None
+
+
+def outcome_of(case, constant):
+    model, feeds = passing_form(case, constant)
+    if model is None:
         return FAILS_IN_ONNXRUNTIME
     result = harness.rewrite(model, None)
     if not result.fired:
@@ -111,7 +121,7 @@ def outcome_of(case, constant):
     onnx.checker.check_model(result.model, full_check=True)
     assert harness.interface(result.model) == harness.interface(model)
     assert result.model.ByteSize() <= model.ByteSize() + max(4096, model.ByteSize() // 100), "the file grew"
-    assert_expected(outputs, run(result.model, feeds), case)
+    assert_expected(case.data_sets[0][1], run(result.model, feeds), case)
     assert harness.rewrite(result.model, None).fired == [], "a second run changed it"
     return "rewritten"
 

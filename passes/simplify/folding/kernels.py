@@ -174,6 +174,8 @@ def _find_kernel(node: Node) -> Kernel | None:
         is_small = bool(node.inputs) and 0 < (node.input().nbytes or 0) <= 512
         if kernel := _INTEGER_ARITHMETIC.get(node.op) or (is_small and _SMALL_INTEGER_ARITHMETIC.get(node.op)):
             return kernel
+    if node.op == "NonZero" and node.input().rank:  # runtimes differ on a scalar
+        return lambda node, data: np.argwhere(data).T.astype(np.int64)
     if node.op == "Range" and node.output.dtype == _T.FLOAT16:
         return None
     return _ARITHMETIC.get(node.op)

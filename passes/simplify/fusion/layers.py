@@ -130,7 +130,7 @@ def layer_of(node: Node) -> Layer | None:
     if node.op in NORMALIZATIONS:
         return _normalization(node, shape)
     if node.op in ("Gemm", "MatMul"):
-        rank = 2 if node.op == "Gemm" else node.input(0).rank or 1
+        rank = 2 if node.op == "Gemm" and node.opset < 29 else node.input(0).rank or 1
         return Layer(node, (1, shape[0], shape[1], 1), not node.attr("transB"), 0, rank) if len(shape) == 2 else None
     group = node.attr("group")
     blocks = (group, shape[0] // group, shape[1], math.prod(shape[2:]))
