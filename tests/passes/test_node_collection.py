@@ -138,3 +138,9 @@ def test_expected_outputs_survive(cases, constant):
     assert faults == {}
     assert outcomes[FAILS_IN_ONNXRUNTIME] < len(cases) / 6
     assert outcomes["rewritten"] > len(cases) / (3 if constant else 20)
+
+
+def test_every_case_is_written_back_equal(cases):
+    assert len(cases) > 2000
+    for case in cases:
+        assert harness.rewrite(case.model, []).model == case.model, case.name
