@@ -36,9 +36,14 @@ def _is_nonnegative(dim: Dim, depth: int) -> bool:
     return False
 
 
-def _arguments(kind: Kind, dim: Dim) -> tuple[Dim, ...]:
-    atom = dim.atom if isinstance(dim, Expr) else None
-    return atom.args if atom and atom.kind == kind else (dim,)
+def arguments(kind: Kind, dim: Dim) -> tuple[Dim, ...]:
+    """What `dim` is the min, max or broadcast of, which is itself if it is no such thing."""
+    if not isinstance(dim, Expr):
+        return (dim,)
+    offset = 0 if kind == "broadcast" else dim.terms.get((), 0)
+    rest = dim - offset
+    atom = rest.atom if isinstance(rest, Expr) else None
+    return tuple(arg + offset for arg in atom.args) if atom and atom.kind == kind else (dim,)
 
 
 def _extreme(kind: Kind, a: Dim, b: Dim) -> Dim:
@@ -49,8 +54,8 @@ def _extreme(kind: Kind, a: Dim, b: Dim) -> Dim:
         return a
     if beats(b, a):
         return b
-    kept = list(_arguments(kind, a))
-    for candidate in _arguments(kind, b):
+    kept = list(arguments(kind, a))
+    for candidate in arguments(kind, b):
         if not any(beats(other, candidate) for other in kept):
             kept = [*(other for other in kept if not beats(candidate, other)), candidate]
     pick = min if kind == "min" else max
@@ -76,7 +81,7 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return a
     if _absorbs(b, a):
         return b
-    args = tuple(dict.fromkeys(_arguments("broadcast", a) + _arguments("broadcast", b)))
+    args = tuple(dict.fromkeys(arguments("broadcast", a) + arguments("broadcast", b)))
     args = tuple(arg for arg in args if not any(_is_cap_of(arg, other) for other in args))
     lows, highs = zip(*map(bounds, args), strict=True)
     return args[0] if len(args) == 1 else application("broadcast", args, (max(min(lows), 0), max(highs)))
@@ -89,5 +94,5 @@ def _absorbs(size: Dim, other: Dim) -> bool:
 
 def _is_cap_of(capped: Dim, size: Dim) -> bool:
     """Whether `capped` is min(size, limit) for a limit of at least 1."""
-    args = _arguments("min", capped)
+    args = arguments("min", capped)
     return len(args) > 1 and size in args and all(arg == size or bounds(arg)[0] >= 1 for arg in args)

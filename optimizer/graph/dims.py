@@ -267,7 +267,7 @@ def _divide_by_number(dividend: Dim, divisor: int) -> Dim:
     nested = inner - offset
     if isinstance(nested, Expr) and (atom := nested.atom) and atom.kind == "floordiv":
         top, bottom = atom.args
-        if isinstance(bottom, int):
+        if isinstance(bottom, int) and bottom * divisor <= MAX_FACTOR:
             return whole + (top + offset * bottom) // (bottom * divisor)
     low, high = (limit if math.isinf(limit) else limit // divisor for limit in bounds(inner))
     return whole + application("floordiv", (inner, divisor), (low, high))

@@ -1,8 +1,12 @@
 """Shapes of convolutions, pools, resizing, normalization, recurrence and attention."""
 
+from functools import partial, reduce
+from typing import cast
+
 import numpy as np
 
 from optimizer.errors import Refusal
+from optimizer.graph.dim_order import arguments
 from optimizer.graph.dims import Dim, Shape, unknown
 from optimizer.graph.ir import Node
 from optimizer.graph.operands import known_shape
@@ -57,7 +61,8 @@ def _positions(node: Node, window: Window, size: Dim) -> Dim:
         return window.output_size(size)
     # Where the input is smaller than the window, onnxruntime's pools round the count towards zero.
     if shortfall < window.stride:
-        return larger(node.graph, window.output_size(size), 1)
+        counts = [window.output_size(each) for each in arguments("max", size)]
+        return reduce(partial(larger, node.graph), counts, cast("Dim", 1))
     steps = truncated_quotient(node.graph, size - shortfall - 1, window.stride)
     return unknown() if steps is None else steps + 1
 

@@ -18,6 +18,7 @@ from optimizer.shapes.floors import ordered
 _MAX_COST = 40
 _MAX_SOURCES = 6
 _MAX_DEPTH = 4
+_MAX_WEIGHT = 10
 _INNER_TENSOR_CHARGE = 1.5
 """A second reader keeps a tensor from being fused away, here or by a runtime."""
 
@@ -91,10 +92,12 @@ class Cookbook:
         assert key is not None
         if key in self._ready:
             return self._ready[key]
+        same = Recipe(node.op, inputs, {}, key, value)
+        if (cost := self._cost(same)) <= 1:
+            return same
         self._drafts.clear()
         fresh = self._make(key, _MAX_DEPTH)
-        same = Recipe(node.op, inputs, {}, key, value)
-        return fresh if isinstance(fresh, Recipe) and self._cost(fresh) <= self._cost(same) else same
+        return fresh if isinstance(fresh, Recipe) and self._cost(fresh) <= cost else same
 
     def choose(self, recipe: Recipe | Value) -> None:
         """Commit to computing this, which makes it and its parts free for others."""
@@ -150,7 +153,7 @@ class Cookbook:
         if len(data) > 1:
             yield from self._concatenations(key, depth)
             return
-        if isinstance(data[0], Expr):
+        if isinstance(data[0], Expr) and data[0].weight <= _MAX_WEIGHT:
             for op, *operands in self._decompositions(data[0]):
                 yield Recipe(op, tuple(self._make(Key(dtype, shape, (each,)), depth) for each in operands), {}, key)
         other = Key(dtype, () if shape else (1,), data)

@@ -100,7 +100,13 @@ def test_equal_sizes_are_computed_once_from_the_input(opset):
 
 def test_a_tensor_that_is_only_measured_goes():
     body = "a = Add(x, z) b = Relu(a) y = Shape(b)"
-    check(model("(float[n, 1] x, float[1, m] z) => (int64[2] y)", body), PASS, ["Shape", "Shape", "Concat"])
+    check(model("(float[n, 1] x, float[4] z) => (int64[2] y)", body), PASS, ["Shape", "Concat"])
+
+
+def test_the_earliest_tensor_of_a_shape_is_measured():
+    before = model("(float[n] x) => (int64[2] y, int64[1, ?] b)", "a = NonZero(x) b = Neg(a) y = Shape(b)")
+    outcome = check(before, PASS, skip=["recompute-sizes"])
+    assert load_model(outcome.model).graph.outputs[0].producer.input().name == "a"
 
 
 def test_unnamed_sizes_are_not_shared():
