@@ -24,7 +24,7 @@ class Pipeline(NamedTuple):
 
     def run(self, rewriter: Rewriter) -> None:
         for _ in rewriter.rounds():
-            rewriter.settle(self.together)
+            rewriter.settle_afresh(self.together)
             for step in self.in_order:
                 rewriter.settle([step])
             if not self.repeats:

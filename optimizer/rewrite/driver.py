@@ -12,7 +12,7 @@ from optimizer.graph import Model, Node, Value
 from optimizer.rewrite.apply import Change, FaultyPatchError, apply, mark_stale
 from optimizer.rewrite.declare import Context, Pass, Rule
 from optimizer.rewrite.patch import Patch
-from optimizer.shapes import infer_node
+from optimizer.shapes import infer_model, infer_node
 
 if TYPE_CHECKING:
     from random import Random
@@ -84,12 +84,23 @@ class Rewriter:
         self._progress = progress
         self._shuffle = shuffle
         self._clock = 0
+        self._inferred_at = 0
+        """The length of the log when all shapes were last inferred."""
 
     def settle(self, steps: Sequence[Step]) -> None:
         """Run the steps in turn until none has anything left to do."""
         for _ in self.rounds():
             for step in steps:
                 self.sweep(step)
+
+    def settle_afresh(self, steps: Sequence[Step]) -> None:
+        """Settle, and again with shapes inferred anew, which is how a second run would see the result."""
+        for _ in self.rounds():
+            self.settle(steps)
+            if steps and len(self.log) > self._inferred_at:
+                self._inferred_at = len(self.log)
+                self._clock += 1
+                infer_model(self.model)
 
     def rounds(self) -> Iterator[None]:
         """Loop until a round changes nothing."""

@@ -72,7 +72,7 @@ def _fold(nodes: list[Node], context: Context[Options]) -> Iterator[Patch | Refu
     budget = budget_of(context.model)
     chosen: list[Region] = []
     for _ in range(_ATTEMPTS):
-        nodes, expansions = without_expansions(nodes, budget.allowance)
+        nodes, expansions = without_expansions(nodes, budget.portion)
         yield from (_growth_refusal(Region([node])) for node in expansions if computable([node]))
         regions = connected_regions(nodes := computable(nodes))
         growing = [region for region in regions if region.growth > 0 and not region.copied_weight()]
@@ -172,7 +172,7 @@ FOLD_CONSTANTS = Pass(
     options=Options,
     helps=(
         "Always. Quantized weights stay quantized, tied weights stay tied and random ops stay. "
-        "All folds together add at most 2 KB or 0.5% of the weights, whichever is more."
+        "All folds together add at most 3.4 KB or 0.75% of the weights, whichever is more."
     ),
     example=("y = MatMul(x, Transpose(W))", "y = MatMul(x, Wt)"),
 )

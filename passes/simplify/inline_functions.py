@@ -24,7 +24,7 @@ _NAME_BYTES = 12  # the suffix of a generated name
 @dataclass(frozen=True)
 class Options:
     max_growth: Size = option(
-        Size(0), "The bytes that inlining may add, if more than 2 KB or 0.5% of the weights.", minimum=0
+        Size(0), "The bytes that inlining may add, if more than 3.4 KB or 0.75% of the weights.", minimum=0
     )
 
 
@@ -43,7 +43,7 @@ def inline_calls(graph: Graph, context: Context[Options]) -> Iterator[Patch | Re
         return
     growth, sites = _growth(pending, functions, model)
     budget = budget_of(model)
-    fits = growth <= max(budget.allowance, context.options.max_growth)
+    fits = growth <= max(budget.allowance - budget.growth, context.options.max_growth)
     budget.growth += growth * fits
     while pending:
         call = pending.pop()

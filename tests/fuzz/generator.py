@@ -167,7 +167,7 @@ def _declare(info, arrays):
 
 
 def _feeds(model, rng, attempt):
-    """Even attempts are bold. Odd ones keep to sizes and integers that are more likely to be valid."""
+    """Odd attempts keep to sizes and integers that are likely to be valid. The third has ties and empty axes."""
     arrays = np.random.default_rng(rng.getrandbits(32))
     defaults = {tensor.name: tensor for tensor in model.graph.initializer}
     sizes, feeds, common = {}, {}, rng.choice([1, 2, 4, 6, 8])
@@ -176,7 +176,11 @@ def _feeds(model, rng, attempt):
         if dim.HasField("dim_value"):
             return dim.dim_value
         known = re.search(r"_was(\d+)$", dim.dim_param)
-        size = (int(known[1]) if known else common) if attempt % 2 else rng.choice([1, 2, 3, 4, 5, 7])
+        size = (
+            (int(known[1]) if known else common)
+            if attempt % 2
+            else rng.choice([1, 2, 3, 4, 5, 7] + [0] * (attempt == 2))
+        )
         return sizes.setdefault(dim.dim_param, size) if dim.dim_param else size
 
     for info in model.graph.input:
@@ -186,7 +190,8 @@ def _feeds(model, rng, attempt):
             if model.ir_version > 3 and dtype.kind == "f":
                 feeds[info.name] = np.asarray(numpy_helper.to_array(defaults[info.name]) * 1.5 + 0.25, dtype)
         elif dtype.kind == "f":
-            feeds[info.name] = np.asarray(arrays.standard_normal(shape) * 2, dtype)
+            values = arrays.standard_normal(shape) * 2
+            feeds[info.name] = np.asarray(np.round(values * 2) / 2 + 0.0 if attempt == 2 else values, dtype)
         else:
             low, high = (0, 2) if attempt % 2 or dtype.kind == "b" else (-5 * (dtype.kind == "i"), 9)
             feeds[info.name] = np.asarray(arrays.integers(low, high, shape)).astype(dtype)

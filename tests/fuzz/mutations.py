@@ -246,6 +246,7 @@ def wrap_in_loop(b):
 
 
 def wrap_in_function(b):
+    need(not any(each.overload for each in b.model.functions))  # onnxruntime ignores them in a function's body
     use_constant_nodes(b)
     inputs, outputs = [info.name for info in b.graph.input], [info.name for info in b.graph.output]
     need(outputs and not set(inputs) & set(outputs))

@@ -201,7 +201,7 @@ def computed_shape(b, x):
     if b.chance(0.3):
         sizes[b.choice(range(len(sizes)))] = b.constant([-1])
     target = b.op("Concat", *sizes, axis=0)
-    b.op("Reshape", x, target, allowzero=b.choice([None, 1]) if b.opset >= 14 else None)
+    b.op("Reshape", x, target, allowzero=b.choice([None, 1]) if b.opset >= 14 and 0 not in x.shape else None)
 
 
 def size_arithmetic(b, x):

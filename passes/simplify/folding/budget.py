@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 from optimizer.graph import Model
 from passes.simplify.folding.regions import Region
 
-# Half of the 4 KB or 1% by which a result may exceed its input. The rest is left to other passes.
-_FREE_BYTES = 2000
-_FREE_SHARE = 0.005
+# Most of the 4 KB or 1% by which a result may exceed its input. The rest is left to other passes.
+_FREE_BYTES = 3400
+_FREE_SHARE = 0.0075
+_PORTIONS = 3
 
 
 @dataclass
@@ -22,21 +23,26 @@ class Budget:
     failures: dict[str, str] = field(default_factory=dict)
     """Why a node cannot be computed, by its first output's name, so that it is tried only once."""
 
+    @property
+    def portion(self) -> int:
+        """The most that is spent at once. Earlier folds then seldom block one that a second run would make."""
+        return self.allowance // _PORTIONS
+
     def affordable(self, growing: Sequence[Region]) -> list[Region]:
-        """The regions to spend the allowance on, smallest first.
+        """The regions to spend a portion on, smallest first.
 
         A second run gets a new allowance and must find nothing. So regions of about one size go together, and the
-        choice stops only before a size that no allowance would cover.
+        choice stops only before a size that no portion would cover.
         """
         ordered = sorted(growing, key=lambda region: region.growth)
         total = count = stable = 0
         for _, group in groupby(ordered, lambda region: region.growth.bit_length() // 2):
             growths = [region.growth for region in group]
-            if sum(growths) > self.allowance:
+            if sum(growths) > self.portion:
                 stable = count
             total += sum(growths)
             count += len(growths)
-            if self.growth + total > self.allowance:
+            if total > min(self.portion, self.allowance - self.growth):
                 return ordered[:stable]
         return ordered
 

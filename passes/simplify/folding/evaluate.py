@@ -35,7 +35,7 @@ def with_numpy(region: Region) -> Results:
     reads_left = Counter([*region.results, *(value for node in region.nodes for value in node.inputs)])
     for node in region.nodes:
         try:
-            tensors = run_kernel(node, [value and known.get(value, value.const) for value in node.inputs])
+            tensors = run_kernel(node, [known.get(value, value.const) if value else None for value in node.inputs])
             for value, tensor in zip(node.outputs, tensors, strict=True):
                 _check_result(value, tensor)
                 known[value] = tensor

@@ -125,33 +125,32 @@ MOVEMENT: dict[str, Kernel] = {
 }
 """Ops that only copy elements, of any type."""
 
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs,
+    "Add": np.add,
+    "And": np.logical_and,
+    "Ceil": np.ceil,
+    "Equal": np.equal,
+    "Floor": np.floor,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "IsNaN": np.isnan,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Not": np.logical_not,
+    "Or": np.logical_or,
+    "Reciprocal": np.reciprocal,
+    "Round": np.rint,
+    "Sqrt": np.sqrt,
+    "Sub": np.subtract,
+    "Where": np.where,
+    "Xor": np.logical_xor,
+}
+
 _ARITHMETIC: dict[str, Kernel] = {
-    **{
-        op: _elementwise(function)
-        for op, function in {
-            "Abs": np.abs,
-            "Add": np.add,
-            "And": np.logical_and,
-            "Ceil": np.ceil,
-            "Equal": np.equal,
-            "Floor": np.floor,
-            "Greater": np.greater,
-            "GreaterOrEqual": np.greater_equal,
-            "IsNaN": np.isnan,
-            "Less": np.less,
-            "LessOrEqual": np.less_equal,
-            "Mul": np.multiply,
-            "Neg": np.negative,
-            "Not": np.logical_not,
-            "Or": np.logical_or,
-            "Reciprocal": np.reciprocal,
-            "Round": np.rint,
-            "Sqrt": np.sqrt,
-            "Sub": np.subtract,
-            "Where": np.where,
-            "Xor": np.logical_xor,
-        }.items()
-    },
+    **{op: _elementwise(function) for op, function in _ELEMENTWISE.items()},
     "Cast": _cast,
     "CastLike": _cast,
     "Div": _div,

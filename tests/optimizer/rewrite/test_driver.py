@@ -90,6 +90,11 @@ def test_shapes_follow_a_rewrite():
     assert run(pin, text=text)[0].model.graph.outputs[0].shape == (2, 3)
 
 
+def test_facts_that_only_a_fresh_inference_finds_are_used_in_the_first_run():
+    text = "g (uint8[1] x) => (int32[1] y) { a = Cast <to = 1> (x) b = Cast <to = 6> (a) y = Abs(b) }"
+    assert rewrite(rewrite(parse(text), None).model, None).fired == []
+
+
 def test_a_deep_graph_needs_no_recursion():
     chain = " ".join(f"v{i + 1} = Neg(v{i})" for i in range(3000))
     rewriter, _ = run(cancel_negations, text=f"g (float[3] v0) => (float[3] y) {{ {chain} y = Relu(v3000) }}")
