@@ -74,7 +74,8 @@ def remove_no_op_reshape(node: Node) -> Patch | None:
     """Reshape(x, shape of x) = x, and so for Flatten, Squeeze, Unsqueeze, Expand and Tile."""
     if node.op == "Tile" and uniform_value(node.input(1)) == 1:
         return _bypass(node)
-    return _bypass(node) if _keeps_shape(node) else None
+    is_vector = node.op == "Reshape" and node.input(0).rank == node.output.rank == 1
+    return _bypass(node) if is_vector or _keeps_shape(node) else None
 
 
 @rule("Transpose")

@@ -67,6 +67,12 @@ def test_scalars_empty_tensors_and_other_types(inputs):
     check(graph(inputs, "a = Mul(x, one) y = Abs(a)", one=one), PASS)
 
 
+def test_a_vector_has_only_one_shape():
+    model = graph("float[3] x, int64[1] s", "r = Reshape(x, s) y = Relu(x) z = Add(r, y)", "y")
+    model.graph.output.append(helper.make_tensor_value_info("z", TensorProto.FLOAT, [3]))
+    check(model, PASS, ["Relu", "Add"], feeds={"x": np.ones(3, "f"), "s": np.array([-1])})
+
+
 def test_integer_clip_without_effect():
     check(graph("uint8[3] x", "c = Clip(x, low) y = Abs(c)", low=np.uint8(0)), PASS, ["Abs"])
 
