@@ -34,6 +34,7 @@ def convert_opset(skeleton: Skeleton, version: int) -> Skeleton:
     converted = [(graph, _converted_nodes(graph, converter)) for graph in model.graph.graphs()]
     for graph, replacements in reversed(converted):
         _replace_nodes(graph, replacements)
+        _forget_placeholder_sizes(graph.proto, proto.graph)
     _set_versions(proto, version)
     return Skeleton(proto, skeleton.blobs)
 
@@ -77,6 +78,15 @@ def _replace_nodes(graph: Graph, replacements: dict[Node, list[NodeProto]]) -> N
         rebuilt = GraphProto(node=[each for node in graph.members for each in replacements.get(node, [node.proto])])
         graph.proto.ClearField("node")
         graph.proto.node.extend(rebuilt.node)
+
+
+def _forget_placeholder_sizes(graph: GraphProto, main: GraphProto) -> None:
+    """Inference at the old opset made up names for inner sizes. They steer onnxruntime to slower fused kernels."""
+    interface = {dim.dim_param for info in (*main.input, *main.output) for dim in info.type.tensor_type.shape.dim}
+    for info in graph.value_info:
+        for dim in info.type.tensor_type.shape.dim:
+            if dim.dim_param.startswith("unk__") and dim.dim_param not in interface:
+                dim.ClearField("dim_param")
 
 
 def _set_versions(proto: ModelProto, version: int) -> None:

@@ -206,12 +206,21 @@ def _clip(draft: Draft) -> bool:
     return True
 
 
+def _mod(draft: Draft) -> bool:
+    if draft.falls_below(28) and not draft.node.attr("fmod"):
+        dtype = draft.inferred_input().dtype
+        if not dtype or numpy_dtype(dtype).kind not in "iu":
+            raise Refusal("before opset 28 only integers can take the sign of the divisor")
+    return False
+
+
 ADAPTERS: dict[str, Callable[[Draft], bool]] = {
     "Clip": _clip,
     "GridSample": _grid_sample,
     "GroupNormalization": _group_normalization,
     "Hardmax": _softmax,
     "LogSoftmax": _softmax,
+    "Mod": _mod,
     "Pad": _pad,
     "Resize": _resize,
     "RoiAlign": _roi_align,

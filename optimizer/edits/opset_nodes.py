@@ -11,22 +11,10 @@ from optimizer.graph import Model, Node, Value
 from optimizer.graph.operands import MOVED_ATTRIBUTES
 from optimizer.graph.schemas import accepts_dtype, attribute_defaults, attribute_types, find_schema
 from optimizer.graph.tensor import dtype_name
+from optimizer.graph.traits import RANDOM
 from optimizer.shapes import infer_model
 
-_NO_KERNEL_FROM = dict.fromkeys(
-    [
-        "Bernoulli",
-        "GlobalLpPool",
-        "MaxRoiPool",
-        "Multinomial",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-        "RoiAlign",
-    ],
-    22,
-)
+_NO_KERNEL_FROM = dict.fromkeys((*RANDOM, "GlobalLpPool", "MaxRoiPool", "RoiAlign"), 22) | {"Swish": 25}
 """The opset from which onnxruntime no longer loads an op. No other standard op can stand in for the random ones."""
 
 _SCRATCH = "#"
@@ -42,16 +30,26 @@ class NodeConverter:
 
     def convert(self, node: Node) -> list[NodeProto] | None:
         """The nodes that stand for this one at the new opset, or None if it stays as it is."""
+        if node.opset < (limit := _NO_KERNEL_FROM.get(node.op, 0)) <= self.version:
+            raise Refusal(f"onnxruntime cannot run that op from opset {limit} on; pass --opset {limit - 1}")
         old, new = find_schema(node.op, node.opset), find_schema(node.op, self.version)
         if old is None or (new is not None and new.since_version == old.since_version):
             return None
         if new is None:
             raise Refusal("that opset has no such op")
-        if node.opset < (limit := _NO_KERNEL_FROM.get(node.op, 0)) <= self.version:
-            raise Refusal(f"onnxruntime cannot run that op from opset {limit} on; pass --opset {limit - 1}")
         if self.version < node.opset:
             self._require_dtypes(node)
         draft = Draft(node, self.version, self._infer)
+        nodes = self._convert(draft, new)
+        if draft.falls_below(11):
+            nodes = nodes or draft.nodes()
+            for made in nodes:
+                if made.op_type == node.op:
+                    _count_axes_from_the_front(made, node)
+        return nodes
+
+    def _convert(self, draft: Draft, new: defs.OpSchema) -> list[NodeProto] | None:
+        node = draft.node
         if node.op in ADAPTERS and ADAPTERS[node.op](draft):
             return draft.nodes()
         if _extends(node.op, *sorted((node.opset, self.version))):
@@ -73,6 +71,9 @@ class NodeConverter:
         self._infer()
         schema = find_schema(node.op, self.version)
         assert schema is not None
+        holds_containers = any(not kind.startswith("tensor") for each in schema.outputs for kind in each.types)
+        if not holds_containers and any(value.container for value in node.outputs):
+            raise Refusal("it gives only tensors there")
         for index, value in enumerate(node.inputs[: 1 if node.op in MOVED_ATTRIBUTES else schema.max_input]):
             if value and value.dtype and not accepts_dtype(node.op, self.version, index, value.dtype):
                 raise Refusal(f"it does not take {dtype_name(value.dtype)} there")
@@ -131,6 +132,18 @@ def _drop_newer_features(draft: Draft, schema: defs.OpSchema) -> None:
             if setting != attribute_defaults(node.op, node.opset).get(name):
                 raise Refusal(f"it has no attribute '{name}' there")
             draft.set(name, None)
+
+
+def _count_axes_from_the_front(proto: NodeProto, node: Node) -> None:
+    """Negative axes came with opset 11."""
+    rank = (node.output if node.op in ("OneHot", "Unsqueeze") else node.input()).rank if node.inputs else None
+    for attribute in proto.attribute:
+        if attribute.name in ("axis", "axes") and min([attribute.i, *attribute.ints]) < 0:
+            if not rank:
+                raise Refusal("it counts axes from the end of a tensor of unknown rank")
+            attribute.ints[:] = [axis % rank for axis in attribute.ints]
+            if attribute.i:
+                attribute.i %= rank
 
 
 def _alone(draft: Draft) -> onnx.ModelProto:

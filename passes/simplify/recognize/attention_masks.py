@@ -47,7 +47,7 @@ def combined(patch: Patch, masks: list[Mask], heads: int, dtype: int) -> Value:
     """One tensor to add to scores of shape [batch, heads, queries, keys]."""
     total: Value | None = None
     for mask in masks:
-        value = _with_heads_apart(patch, mask, heads)
+        value = _aligned(patch, mask, heads)
         if mask.fill is None:
             total = patch.op("Add", total, value) if total else value
         else:
@@ -57,8 +57,11 @@ def combined(patch: Patch, masks: list[Mask], heads: int, dtype: int) -> Value:
     return total
 
 
-def _with_heads_apart(patch: Patch, mask: Mask, heads: int) -> Value:
+def _aligned(patch: Patch, mask: Mask, heads: int) -> Value:
+    """The mask with at least one axis, and with batch and heads on separate ones."""
     shape = mask.value.shape or ()
+    if not shape:
+        return patch.op("Unsqueeze", mask.value, axes=[0])
     if len(mask.scores) == 4 or len(shape) < 3 or shape[0] == 1:
         return mask.value
     value = patch.op("Unsqueeze", mask.value, axes=[1])
@@ -70,7 +73,7 @@ def keeping_masked_rows(patch: Patch, mask: Value, is_guarded: bool) -> Value:
     dtype = mask.dtype
     lowest = np.finfo(numpy_dtype(dtype)).min
     above = np.nextafter(lowest, lowest.dtype.type(0))
-    if mask.const is not None and (np.atleast_1d(mask.const.array()).max(axis=-1) > lowest).all():
+    if mask.const is not None and (mask.const.array().max(axis=-1) > lowest).all():
         return mask
     if dtype == TensorProto.FLOAT16:
         # No float16 mask is low enough to absorb a score, but it would round it away. Softmax ignores a shift.

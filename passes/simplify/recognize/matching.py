@@ -42,6 +42,7 @@ def require_op(op: str, source: Value) -> None:
     )
     require(supported, f"it is {op}, which onnxruntime does not compute in {dtype_name(source.dtype)}")
     opset, needed = source.graph.model.opset, FIRST_OPSET.get(op, 1)
+    require(op != "Swish" or opset <= needed, f"it is Swish, which onnxruntime runs at opset {needed} only")
     require(opset >= needed, f"it is {op}, which opset {opset} lacks; pass --opset {needed}")
     require(op != "Swish" or opset == needed, f"it is Swish, which onnxruntime loads at opset {needed} only")
 

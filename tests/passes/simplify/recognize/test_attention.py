@@ -1,0 +1,207 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.harness import check, check_refused, random_feeds
+from tests.passes.simplify.recognize.spelling import spell
+
+PASS = "recognize-attention"
+APART = {"q": ["b", 4, "s", 8], "k": ["b", 4, "t", 8], "v": ["b", 4, "t", 6]}
+JOINED = {"q": ["b", "s", 32], "k": ["b", "t", 32], "v": ["b", "t", 32]}
+SCORES = "q @ Transpose(k, perm=[0, 1, 3, 2])"
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def split(name, heads=4):
+    return f"Transpose(Reshape({name}, [0, 0, {heads}, 8]), perm=[0, 2, 1, 3])"
+
+
+def join(name):
+    return f"Reshape(Transpose({name}, perm=[0, 2, 1, 3]), [0, 0, 32])"
+
+
+def repeat(name, axis=2):
+    times = [1, 1, 1, 1, 1]
+    times[axis] = 2
+    return f"Reshape(Expand(Unsqueeze({name}, [{axis}]), {times}), [0, 4, -1, 8])"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "scores",
+    [
+        SCORES,
+        f"{SCORES} / 2.5",
+        "(q * 0.6) @ (0.6 * Transpose(k, perm=[0, 1, 3, 2]))",
+        f"Tanh({SCORES} * 0.3 / 2) * 2",
+    ],
+)
+def test_scales(scores, dtype):
+    model = spell(f"y = Softmax({scores}) @ v", dtype=dtype, **APART)
+    check(model, PASS, ["Attention"], tolerance=0.02 if dtype == "float16" else None)
+
+
+def test_softmax_in_float32():
+    program = f"y = Cast(Softmax(Cast({SCORES} * 0.1, to=1)), to=10) @ v"
+    check(spell(program, dtype="float16", **APART), PASS, ["Attention"])
+
+
+def test_heads_are_split_and_joined_by_the_op():
+    keys = "Transpose(Reshape(k, [0, 0, 4, 8]), perm=[0, 2, 3, 1])"
+    program = f"o = Softmax({split('q * 0.3')} @ {keys}) @ {split('v')}; y = {join('o')}"
+    check(spell(program, **JOINED), PASS, ["Attention"])
+
+
+def test_batch_and_heads_on_one_axis():
+    q, k, v = (f"Reshape({split(name)}, [-1, 5, 8])" for name in "qkv")
+    program = f"""s = Reshape({q} @ Transpose({k}, perm=[0, 2, 1]), [-1, 4, 5, 5]) + m
+    o = Reshape(Reshape(Softmax(s), [-1, 5, 5]) @ {v}, [-1, 4, 5, 8]); y = {join("o")}"""
+    model = spell(program, weights={"m": (5, 5)}, q=["b", 5, 32], k=["b", 5, 32], v=["b", 5, 32])
+    check(model, PASS, ["Attention"])
+
+
+def test_a_mask_for_each_head_on_one_axis_with_the_batch():
+    q, k, v = (f"Reshape({split(name)}, [-1, 5, 8])" for name in "qkv")
+    program = f"o = Softmax({q} @ Transpose({k}, perm=[0, 2, 1]) + m) @ {v}; y = {join('Reshape(o, [2, 4, 5, 8])')}"
+    model = spell(program, q=[2, 5, 32], k=[2, 5, 32], v=[2, 5, 32], m=[8, 1, 5])
+    assert "Transpose" not in check(model, PASS).ops
+
+
+def test_a_single_head():
+    check(spell("y = Softmax(q @ Transpose(k, perm=[0, 2, 1])) @ v", **JOINED), PASS, ["Attention"])
+
+
+@given(st.permutations(range(4)), st.permutations(range(4)), st.permutations(range(4)))
+def test_any_layouts(of_query, of_key, of_result):
+    shapes = {
+        "q": [APART["q"][of_query.index(axis)] for axis in range(4)],
+        "k": [["b", 4, 8, "t"][of_key.index(axis)] for axis in range(4)],
+    }
+    scores = f"Transpose(q, perm={of_query}) @ Transpose(k, perm={of_key})"
+    outcome = check(spell(f"y = Transpose(Softmax({scores}) @ v, perm={of_result})", **APART | shapes), PASS)
+    assert len(outcome.ops) <= 5
+
+
+GROUPED = JOINED | {"k": ["b", "t", 16], "v": ["b", "t", 16]}
+
+
+def grouped(keys, values):
+    return f"o = Softmax({split('q')} @ Transpose({keys}, perm=[0, 1, 3, 2])) @ {values}; y = {join('o')}"
+
+
+def test_grouped_queries():
+    check(spell(grouped(repeat(split("k", 2)), repeat(split("v", 2))), **GROUPED), PASS, ["Attention"])
+
+
+@pytest.mark.parametrize("axes", [(1, 1), (1, 2), (2, 1)])
+def test_heads_that_are_tiled_are_not_groups(axes):
+    program = grouped(repeat(split("k", 2), axes[0]), repeat(split("v", 2), axes[1]))
+    assert check(spell(program, **GROUPED), PASS).counts["Expand"] == 2
+
+
+def test_one_key_head_for_all():
+    check(spell(f"y = Softmax({SCORES}) @ v", **APART | {"k": ["b", 1, "t", 8], "v": ["b", 1, "t", 6]}), PASS)
+
+
+CACHED = f"nk = Concat(pk, {split('k', 2)}, axis=2); nv = Concat(pv, {split('v', 2)}, axis=-2)\n"
+PAST = {"pk": ["b", 2, "p", 8], "pv": ["b", 2, "p", 8]}
+
+
+def test_cache():
+    model = spell(CACHED + grouped(repeat("nk") + " * 0.3", repeat("nv")), outputs="y nk nv", **GROUPED, **PAST)
+    feeds = [random_feeds(model), random_feeds(model)]
+    feeds[1] |= {name: feeds[1][name][:, :, :0] for name in PAST}
+    check(model, PASS, ["Attention"], feeds=feeds)
+
+
+def test_a_cache_that_the_queries_depend_on_stays_outside():
+    program = CACHED + grouped(repeat("nk"), repeat("nv")).replace("(q,", "(q + ReduceMean(nk, keepdims=0),")
+    assert check(spell(program, outputs="y nk nv", **GROUPED, **PAST), PASS).counts["Concat"] == 2
+
+
+def test_a_causal_op_does_not_take_a_cache_which_would_move_its_diagonal():
+    program = "y = Attention(q, Concat(pk, k, axis=2), Concat(pv, v, axis=2), is_causal=1)"
+    check_refused(
+        spell(program, q=[1, 2, 3, 8], k=[1, 2, 3, 8], v=[1, 2, 3, 8], pk=[1, 2, 2, 8], pv=[1, 2, 2, 8]), PASS
+    )
+
+
+def test_an_op_that_is_already_there_absorbs_its_surroundings():
+    program = f"o = Attention({split('q * 2')}, {split('k')}, {split('v')}, is_causal=1); y = {join('o')}"
+    check(spell(program, **JOINED), PASS, ["Attention"])
+
+
+@pytest.mark.parametrize(
+    "thirds",
+    [
+        "q = Gather(p, one); k = Gather(p, zero); v = Gather(p, two)",
+        "a, b, c = Split(p, num_outputs=3); q = Squeeze(a, [0]); k = Squeeze(b, [0]); v = Squeeze(c, [0])",
+    ],
+)
+def test_packed_projection(thirds):
+    program = f"""p = Transpose(Reshape(x, [0, 0, 3, 4, 8]), perm=[2, 0, 3, 1, 4]); {thirds}
+    o = Softmax({SCORES} * 0.3) @ v; y = {join("o")}"""
+    weights = {name: np.int64(index) for index, name in enumerate(("zero", "one", "two"))}
+    check(spell(program, weights=weights, x=["n", "s", 96]), PASS, ["Split", "Attention"])
+
+
+@pytest.mark.parametrize(
+    "shape", [[], ["t"], ["s", 1], ["s", "t"], [4, 1, "t"], ["b", 1, 1, "t"], [1, 4, "s", "t"], ["b", 4, "s", "t"]]
+)
+@pytest.mark.parametrize("opset", [23, 25])
+def test_mask_shapes(shape, opset):
+    check(spell(f"y = Softmax(m + {SCORES}) @ v", opset, **APART, m=shape), PASS)
+
+
+@pytest.mark.parametrize("guard", ["p", "Where(IsNaN(p), 0, p)"])
+@pytest.mark.parametrize("fill", [LOWEST, -np.inf, -1e30])
+@pytest.mark.parametrize(
+    "scores",
+    [
+        f"{SCORES} + m",
+        f"{SCORES} + Where(c, 0, fill)",
+        f"{SCORES} + (1 - Cast(c, to=1)) * fill",
+        f"{SCORES} + stored",
+        f"Where(c, {SCORES}, fill)",
+        f"Where(Not(c), fill, {SCORES} + bias) + m",
+    ],
+)
+def test_fully_masked_rows_keep_their_result(scores, fill, guard):
+    if "Cast" in scores and fill == -np.inf:
+        fill = -1e35
+    keep = np.tril(np.ones((3, 5), bool), -1)
+    added = np.where(keep, 0, fill).astype(np.float32)
+    weights = {"fill": np.float32(fill), "stored": added, "bias": (3, 5)}
+    shapes = {"q": [2, 4, 3, 8], "k": [2, 4, 5, 8], "v": [2, 4, 5, 6], "m": [3, 5], "c": ("bool", [3, 5])}
+    model = spell(f"p = Softmax({scores}); y = {guard} @ v", weights=weights, **shapes)
+    outcome = check(model, PASS, feeds=random_feeds(model) | {"m": added, "c": keep})
+    assert not {"Softmax", "IsNaN"} & set(outcome.ops)
+
+
+@pytest.mark.parametrize(("fill", "guard"), [(-65504, "p"), (-np.inf, "p"), (-np.inf, "Where(IsNaN(p), 0, p)")])
+def test_fully_masked_rows_in_float16(fill, guard):
+    shapes = {"q": [2, 4, 3, 8], "k": [2, 4, 5, 8], "v": [2, 4, 5, 6], "m": [3, 5]}
+    model = spell(f"p = Softmax({SCORES} * 0.1 + m); y = {guard} @ v", dtype="float16", **shapes)
+    mask = np.where(np.tril(np.ones((3, 5), bool), -1), 0, fill).astype(np.float16)
+    check(model, PASS, feeds=random_feeds(model) | {"m": mask})
+
+
+@pytest.mark.parametrize(
+    ("program", "settings", "reason"),
+    [
+        (f"y = Softmax({SCORES}) @ v", {"opset": 22}, "it is Attention, which opset 22 lacks; pass --opset 23"),
+        (f"y = Softmax({SCORES}) @ v", {"dtype": "float64"}, "does not compute in float64"),
+        (f"p = Softmax({SCORES}); y = p @ v", {"outputs": "y p"}, "weights have another reader"),
+        (f"s = {SCORES}; y = Softmax(s) @ v", {"outputs": "y s"}, "'s' has another reader"),
+        (f"y = Softmax({SCORES} + m) @ v", {"m": ["other", 1, 1, "t"]}, "not known to fit"),
+        (f"y = Softmax(Where(c, {SCORES}, -10)) @ v", {"c": ("bool", ["s", "t"])}, "set to -10"),
+        (f"y = Softmax({SCORES}) @ v", {"k": [1, 4, "t", 8]}, "agree in batch and heads"),
+        (f"y = Softmax({SCORES}, axis=2) @ v", {}, None),
+        (f"y = Softmax({SCORES} * -1) @ v", {}, None),
+        (f"y = Softmax(({SCORES} + m) * 2) @ v", {"m": ["s", "t"]}, None),
+        (f"p = Softmax({SCORES}); y = Where(IsNaN(p), 1, p) @ v", {}, None),
+    ],
+)
+def test_refusals(program, settings, reason):
+    check_refused(spell(program, **APART | settings), PASS, reason)
