@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optimizer.graph import Node, Tensor, Value
+from optimizer.graph import Node, Value
 from optimizer.graph.operands import constant_tensor
 from optimizer.graph.order import sorted_nodes
 from optimizer.graph.traits import BROADCASTING, UNARY, is_training
@@ -56,18 +56,14 @@ def copy_for_channels(
 ) -> Value:
     """Copy channelwise nodes and pools that start from `whole`, to start from `part`, which holds these channels."""
     parts = {whole: part}
-    parameters: dict[tuple[Value, int], Value] = {}
     for node in nodes:
         inputs = []
         for value in node.inputs:
             if value is None or value in parts:
                 inputs.append(value and parts[value])
-            elif (axis := _channel_axis(value, node)) is None:
-                inputs.append(value)
             else:
-                if (value, axis) not in parameters:
-                    parameters[value, axis] = patch.constant(_taken(constant_tensor(value), channels, axis))
-                inputs.append(parameters[value, axis])
+                axis = _channel_axis(value, node)
+                inputs.append(value if axis is None else _part_of_constant(patch, value, channels, axis))
         parts[node.output] = patch.copy(node, inputs, node.label + suffix).output
     return parts[nodes[-1].output]
 
@@ -83,11 +79,15 @@ def _channel_axis(parameter: Value, node: Node) -> int | None:
     return None if axis < 0 or shape[axis] == 1 else axis
 
 
-def _taken(tensor: Tensor, channels: range, axis: int) -> Tensor:
-    return Tensor.from_array(np.take(tensor.array(), channels, axis))
+def _part_of_constant(patch: Patch, value: Value, channels: range, axis: int) -> Value:
+    tensor = constant_tensor(value)
+    return patch.derived(
+        ("channels", value, channels, axis),
+        lambda: np.take(tensor.array(), channels, axis) if axis else tensor.rows(channels.start, channels.stop),
+    )
 
 
 def conv_for_channels(patch: Patch, conv: Node, source: Value, channels: range, group: int, suffix: str) -> Value:
     """Some output channels of a Conv. `source` holds the input channels of the `group` groups that they are in."""
-    parameters = [constant_tensor(value).rows(channels.start, channels.stop) for value in conv.inputs[1:] if value]
+    parameters = [_part_of_constant(patch, value, channels, 0) for value in conv.inputs[1:] if value]
     return patch.copy(conv, [source, *parameters], conv.label + suffix, group=group).output

@@ -216,6 +216,8 @@ class Graph:
         """Types that the file declares for inner values. They may be stale, so they prove nothing."""
         self.floors: dict[Dim, int] = {}
         """Lower limits without which a node of this graph would fail. Read them through `shapes.floors`."""
+        self.derived: dict[object, Value] = {}
+        """The constants that `Patch.derived` has made, by key. Some may be gone."""
         self.sink = Node(SINK, NodeProto(), self, ())
         self.members: dict[Node, None] = {}
         """The nodes, in no meaningful order."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -49,6 +49,16 @@ class Patch:
         value = Value("", self.graph)
         value.hold(content)
         self.constants[value] = content
+        return value
+
+    def derived(self, key: Hashable, compute: Callable[[], Tensor | Array]) -> Value:
+        """An initializer that all patches with this key share, so that tied weights stay tied.
+
+        The key names the source values and all else that `compute` depends on.
+        """
+        value = self.graph.derived.get(key)
+        if value is None or not (value in self.constants or value in self.graph.initializers):
+            value = self.graph.derived[key] = self.constant(compute())
         return value
 
     def op(self, op: str, *inputs: Operand, name: str = "", **attributes: Any) -> Value:

@@ -57,7 +57,8 @@ def _lowered(deconv: Node) -> Patch:
     bias: Value | Array | None = deconv.optional_input(2)
     if isinstance(bias, Value) and phases > 1:
         bias = (np.tile if phase_first else np.repeat)(constant_array(bias), phases)
-    filters = _phase_filters(weights, group, axes, strides, phase_first)
+    key = "phases", deconv.input(1), windows, group
+    filters = patch.derived(key, lambda: _phase_filters(weights, group, axes, strides, phase_first))
     geometry = window_attributes([axis.window for axis in axes])
     result = patch.op("Conv", deconv.input(0), filters, bias, name=deconv.name, group=group, **geometry)
     if phases > 1:

@@ -84,8 +84,9 @@ def _filtered(patch: Patch, x: Value, part: AxisSlice, context: Context[Options]
     needed = byte_size(x.dtype, (stop - start) * count)
     advice = f"pass insert-aligning-filter:max-size={needed}"
     require(needed <= context.options.max_size, f"its filter would take {format_size(needed)}; {advice}")
-    matrix = np.zeros((stop - start, count), numpy_dtype(x.dtype))
-    matrix[np.add.outer(np.multiply(indices, stride), np.arange(stride)).ravel() - start, np.arange(count)] = 1
+    rows = np.add.outer(np.multiply(indices, stride), np.arange(stride)).ravel() - start
+    key = "selection", x.dtype, stop - start, rows.tobytes()
+    matrix = patch.derived(key, lambda: np.equal.outer(np.arange(stop - start), rows).astype(numpy_dtype(x.dtype)))
     window = reshaped(patch, x, [*outer, size * stride])
     if (start, stop) != (0, size * stride):
         window = _sliced(patch, window, [AxisSlice(part.axis, start, stop, 1)])

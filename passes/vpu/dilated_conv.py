@@ -14,19 +14,19 @@ from passes.reshaping import reshaped
 
 
 class _Axis(NamedTuple):
-    """Output `q * count + r` is output q of sub-image r, whose element j is input `r * stride + j * count`."""
+    """Output `q * step + r` is output q of sub-image r, whose element j is input `r * stride + j * step`."""
 
     window: Window
     size: int
 
     @property
-    def count(self) -> int:
+    def step(self) -> int:
         return self.window.dilation
 
     @property
     def outputs(self) -> int:
         """Of each sub-image."""
-        return -(-self.output_size // self.count)
+        return -(-self.output_size // self.step)
 
     @property
     def output_size(self) -> int:
@@ -35,17 +35,17 @@ class _Axis(NamedTuple):
     @property
     def length(self) -> int:
         """Of each sub-image."""
-        return self.size if self.count == 1 else (self.outputs - 1) * self.window.stride + self.window.kernel
+        return self.size if self.step == 1 else (self.outputs - 1) * self.window.stride + self.window.kernel
 
     @property
     def pads(self) -> tuple[int, int]:
         """What is added to the input before it is taken apart. The Conv itself pads an axis without dilation."""
-        needed = (self.count - 1) * self.window.stride + (self.length - 1) * self.count + 1
-        return (0, 0) if self.count == 1 else (self.window.begin, max(needed - self.size - self.window.begin, 0))
+        needed = (self.step - 1) * self.window.stride + (self.length - 1) * self.step + 1
+        return (0, 0) if self.step == 1 else (self.window.begin, max(needed - self.size - self.window.begin, 0))
 
     @property
     def dense(self) -> Window:
-        return self.window if self.count == 1 else Window(self.window.kernel, self.window.stride)
+        return self.window if self.step == 1 else Window(self.window.kernel, self.window.stride)
 
 
 @rule("Conv")
@@ -75,18 +75,18 @@ def _sub_images(patch: Patch, x: Value, batch: Dim, channels: int, axes: Sequenc
     if any(begins + ends):
         x = patch.op("Pad", x, pads=[0, 0, *begins, 0, 0, *ends])
     for index, axis in enumerate(axes, start=2):
-        if axis.count > 1 and axis.window.stride > 1:  # the sub-images overlap, so no Reshape yields them
-            positions = np.add.outer(np.arange(axis.length) * axis.count, np.arange(axis.count) * axis.window.stride)
+        if axis.step > 1 and axis.window.stride > 1:  # the sub-images overlap, so no Reshape yields them
+            positions = np.add.outer(np.arange(axis.length) * axis.step, np.arange(axis.step) * axis.window.stride)
             x = patch.op("Gather", x, positions.ravel().astype(np.int64), axis=index)
-    x = reshaped(patch, x, [batch, channels, *(size for axis in axes for size in (axis.length, axis.count))])
+    x = reshaped(patch, x, [batch, channels, *(size for axis in axes for size in (axis.length, axis.step))])
     x = patch.op("Transpose", x, perm=_offsets_first(len(axes)))
     return patch.op("Reshape", x, shape=[-1, channels, *(axis.length for axis in axes)])
 
 
 def _interleaved(patch: Patch, y: Value, batch: Dim, channels: int, axes: Sequence[_Axis]) -> Value:
-    y = reshaped(patch, y, [batch, *(axis.count for axis in axes), channels, *(axis.outputs for axis in axes)])
+    y = reshaped(patch, y, [batch, *(axis.step for axis in axes), channels, *(axis.outputs for axis in axes)])
     y = patch.op("Transpose", y, perm=np.argsort(_offsets_first(len(axes))).tolist())
-    sizes, wanted = [axis.outputs * axis.count for axis in axes], [axis.output_size for axis in axes]
+    sizes, wanted = [axis.outputs * axis.step for axis in axes], [axis.output_size for axis in axes]
     y = reshaped(patch, y, [batch, channels, *sizes])
     if sizes == wanted:
         return y

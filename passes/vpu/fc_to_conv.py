@@ -22,8 +22,8 @@ def fc_to_conv(layer: Node) -> Patch | None:
         return None
     require(matrix.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16), "only float32 and float16 have a Conv kernel")
     require(constant_tensor(matrix).size, "its weights are empty")
-    weights = _one_row_per_output(layer)
-    outputs, inputs = weights.shape
+    first, *rest = constant_tensor(matrix).shape
+    outputs, inputs = (first, rest[0]) if layer.attr("transB") else (math.prod(rest), first)
     side = next(k for k in range(_MAX_KERNEL, 0, -1) if inputs % (k * k) == 0)
     image = [inputs // (side * side), side, side]
     patch = Patch(layer, f"{side}x{side} kernel")
@@ -31,7 +31,8 @@ def fc_to_conv(layer: Node) -> Patch | None:
     addend = layer.optional_input(2) if layer.attr("beta") else None
     bias = _bias(addend, layer.attr("beta"), outputs) if addend else None
     images = patch.op("Reshape", rows, shape=[-1, *image])
-    filters = weights.reshaped([outputs, *image])
+    key = "filters", matrix, layer.attr("transB", 0), layer.attr("alpha", 1)
+    filters = patch.derived(key, lambda: _one_row_per_output(layer).reshaped([outputs, *image]))
     result = _as_output(patch, patch.op("Conv", images, filters, bias, name=layer.name, kernel_shape=image[1:]), layer)
     if addend and bias is None:
         if layer.attr("beta") != 1:

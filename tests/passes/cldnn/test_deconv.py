@@ -39,6 +39,7 @@ def check_drawn_deconv(data, name, max_stride):
     else:
         assume(padding == "VALID" or (spans - extra >= strides).all())
         settings["auto_pad"] = padding
+        extra = [0] * rank if draft.nested else extra  # in a branch, onnxruntime cannot run SAME with output padding
     inputs, outputs = draft.integers(1, 3, 2)
     x = draft.input([2, inputs * group, *sizes], [0, *dynamic])
     bias = draft.weight(outputs * group) if draft.flag() else None

@@ -62,3 +62,10 @@ def test_any_unaligned_part(data):
 )
 def test_refusals(model, options, reason):
     check_refused(model, PASS + options, reason)
+
+
+def test_a_dynamic_bound_on_another_axis_is_refused():
+    text = """g (float[N,64] x, float[M] other) => (float[?,10] y)
+        <int64[2] starts = {0, 40}, int64[1] fifty = {50}, int64[2] axes = {0, 1}> {
+        rows = Shape(other)  ends = Concat<axis=0>(rows, fifty)  y = Slice(x, starts, ends, axes) }"""
+    check_refused(text, PASS, "bounds are dynamic")
