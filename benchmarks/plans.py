@@ -108,11 +108,12 @@ def onnxsim_arena(model: Model) -> int:
 
     proto = model_to_skeleton(model).proto
     graph = proto.graph
-    for index, node in reversed(list(enumerate(model.graph.nodes, len(graph.node) - len(model.graph.nodes)))):
-        if node.op == "Constant":
-            del graph.node[index]
-            graph.initializer.add(name=node.output.name, data_type=node.output.dtype, dims=node.output.static_shape)
-    infos = {v: helper.make_tensor_value_info(v.name, v.dtype, v.static_shape or [1]) for v in model.graph.values()}
+    values = {value.name: value for value in model.graph.values()}
+    for index in reversed(range(len(graph.node))):
+        if graph.node[index].op_type == "Constant":
+            constant = values[graph.node.pop(index).output[0]]
+            graph.initializer.add(name=constant.name, data_type=constant.dtype, dims=constant.static_shape)
+    infos = {v: helper.make_tensor_value_info(v.name, v.dtype, v.static_shape or [1]) for v in values.values()}
     del graph.value_info[:], graph.output[:]
     graph.value_info.extend(info for value, info in infos.items() if value.producer and not value.is_output)
     graph.output.extend(infos[value] for value in model.graph.outputs)
