@@ -94,6 +94,7 @@ def _is_resolvable(reader: Node) -> bool:
 def _piece_sizes(node: Node, most: int) -> list[int]:
     split = node.optional_input(1)
     given = np.array(1) if split is None else constant_array(split)
+    require(given.ndim < 2, "its sizes are not a list")
     if given.ndim:
         require(0 < given.size <= most, f"it makes {given.size} pieces, and few are used")
         return [int(size) for size in given]

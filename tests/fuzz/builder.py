@@ -91,7 +91,7 @@ class Builder:
         try:
             step(self, *arguments)
             self.values = typed_values(self.model)
-        except Unfit:
+        except (Unfit, ValueError, IndexError, OverflowError):  # numpy or protobuf refused what was drawn
             self.model.ParseFromString(before)
             return False
         return True

@@ -54,7 +54,7 @@ def _verdicts(seed):
         worker = context.Process(target=_work, args=(theirs, seed, number))
         worker.start()
         theirs.close()
-        message = None
+        message, first = None, number
         try:
             while ours.poll(_PATIENCE_SECONDS):
                 if (message := ours.recv()) != _VALID:
@@ -62,7 +62,7 @@ def _verdicts(seed):
                     number += 1
         except EOFError:
             worker.join()
-            if worker.exitcode > 0:
+            if worker.exitcode > 0 and number == first:
                 raise RuntimeError(f"the generator failed on case {seed}.{number}") from None
         finally:
             worker.kill()

@@ -20,7 +20,7 @@ from tests import harness
 
 LIBRARY = Path(__file__).with_name("motifs.jsonl")
 _PER_RULE = 6
-_MAX_TEXT = 4000
+_MAX_TEXT = 6000
 _seen = defaultdict(dict)
 
 
@@ -82,7 +82,8 @@ def pytest_unconfigure():
                 model = build(entry)
             except onnx.parser.ParseError:
                 continue
-            if runnable_case(model, Random(0)) and rule in harness.rewrite(model, None).fired:
+            runs = any(runnable_case(model, Random(seed)) for seed in range(5))
+            if runs and rule in harness.rewrite(model, None).fired:
                 entries.append(entry)
             if len(entries) == _PER_RULE:
                 break

@@ -136,6 +136,7 @@ def test_containers(body, output, ops):
         ("s = SplitToSequence(x) y = SequenceAt(s, one)", "dynamic"),
         ("s = SplitToSequence <axis = 1> (x) y = SequenceAt(s, k)", None),
         ("s = SplitToSequence <axis = 1, keepdims = 0> (x, one) y = SequenceAt(s, one)", "disagree"),
+        ("s = SplitToSequence(x, W) y = SequenceAt(s, one)", "not a list"),
         ("s = SplitToSequence(W) y = SequenceAt(s, one)", "few are used"),
         (
             f"s = SequenceConstruct({', '.join('x' * 40)}) y = ConcatFromSequence <axis = 0, new_axis = 1> (s)",
