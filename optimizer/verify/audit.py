@@ -15,9 +15,10 @@ from optimizer.verify.closeness import LOCAL, Difference, Tolerance, holds_float
 from optimizer.verify.history import Claim
 from optimizer.verify.interpreter import Bench, Failure, Interpreter, UnloadableError
 from optimizer.verify.probes import Probe
-from optimizer.verify.wiring import Wiring, reads
+from optimizer.verify.wiring import Wiring, in_dependency_order, reads
 
 _ROUNDING: dict[int, float] = {TensorProto.FLOAT16: 2**-11, TensorProto.BFLOAT16: 2**-8, TensorProto.DOUBLE: 2**-52}
+_MAX_REGION = 64
 _FURTHER_PROBES = 12
 _LARGEST_ROUNDING_EFFECT = 0.01
 
@@ -133,14 +134,33 @@ class Audit:
 
     def _boundary(self, claim: Claim) -> list[Value]:
         """The values that go into the changed nodes from outside."""
+        if claim.rewrite is None:
+            return self._span(claim)
         producers = [value.producer for value in (claim.old, claim.new) if value.producer]
-        is_small = claim.rewrite is not None and len(claim.rewrite.removed) + len(claim.rewrite.added) <= 64
-        nodes = [*claim.rewrite.removed, *claim.rewrite.added] if claim.rewrite and is_small else producers
+        is_small = len(claim.rewrite.removed) + len(claim.rewrite.added) <= _MAX_REGION
+        nodes = [*claim.rewrite.removed, *claim.rewrite.added] if is_small else producers
         return [v for node in nodes for v in reads(node, self._wiring) if v.const is None and v.producer not in nodes]
+
+    def _span(self, claim: Claim) -> list[Value]:
+        """Without a rewrite to say what changed: the old values since the last ones that both sides share."""
+
+        def sources(value: Value) -> list[Value]:
+            return [v for v in reads(value.producer, self._wiring) if v.const is None] if value.producer else []
+
+        def is_new(value: Value) -> bool:
+            return value.producer is not None and self._bench.is_new(value.producer)
+
+        shared = set(in_dependency_order([claim.new], lambda value: sources(value) if is_new(value) else []))
+        span = [claim.old]
+        for value in span:
+            if value not in shared and len(span) < _MAX_REGION:
+                span += [source for source in dict.fromkeys(sources(value)) if source not in span]
+        return span[1:]
 
     def _is_ill_conditioned(self, claim: Claim, probe: Probe, difference: Difference) -> bool:
         """Whether these inputs are unfit to judge by. That never confirms the claim: other inputs have to."""
-        if difference.unlike or difference.relative > _LARGEST_ROUNDING_EFFECT or not difference.tolerance:
+        is_gross = claim.rewrite is not None and difference.relative > _LARGEST_ROUNDING_EFFECT
+        if difference.unlike or is_gross or not difference.tolerance:
             return False
         noise = {value: 2 * rounding_error(value.dtype) for value in self._boundary(claim)}
         plain, moved = (next(self.interpreter(probe, noise=n).compute([[claim.old]]))[1][0] for n in (None, noise))

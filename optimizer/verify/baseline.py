@@ -65,19 +65,26 @@ class Baseline:
         self._one_is_enough = False
         self._raised: BaseException | None = None
         self.runtime.start()
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
+        self._has_answered, self._has_finished = threading.Event(), threading.Event()
+        threading.Thread(target=self._work, daemon=True).start()
 
-    def wait(self, one_is_enough: bool = False) -> None:
-        self._one_is_enough = one_is_enough
-        self._thread.join()
+    def wait(self) -> None:
+        self._has_finished.wait()
         if self._raised:
             raise self._raised
 
+    def first_run(self) -> Run | None:
+        """Waits for no more than that, and calls off the search for others."""
+        self._one_is_enough = True
+        self._has_answered.wait()
+        if self.prober.given or not self.runs:
+            self.wait()
+        return self.runs[0] if self.runs else None
+
     def close(self) -> None:
-        if self._thread.is_alive():
+        if not self._has_finished.is_set():
             self.runtime.abort()
-            self._thread.join()
+            self._has_finished.wait()
         self.runtime.close()
 
     @property
@@ -155,6 +162,9 @@ class Baseline:
                 self._raised = UsageError(f"--custom-op-library: {brief(error)}")
         except BaseException as error:
             self._raised = error
+        finally:
+            self._has_finished.set()
+            self._has_answered.set()
 
     def _run_given(self) -> None:
         for given in self.prober.given:
@@ -190,6 +200,7 @@ class Baseline:
                 self.error = self.error or RunError("it overflows")
                 return self._keep_first([self.prober.tamed(probe)], 1)
             self.runs.append(run)
+            self._has_answered.set()
             return True
         return False
 

@@ -16,11 +16,10 @@ from optimizer.verify.datasets import Feeds, read_datasets
 from optimizer.verify.guesses import guess_shape
 from optimizer.verify.roles import Role, find_roles, find_thresholds
 from optimizer.verify.settings import VerifySettings
-from optimizer.verify.sizes import Sizes, SizeSearch
+from optimizer.verify.sizes import CHEAP_WORK, Sizes, SizeSearch
 from optimizer.verify.values import Source, Style, steering_values
 
 MAX_INPUT_ELEMENTS = 1 << 29
-_CHEAP_WORK = 40_000_000
 _MAX_OVERRIDDEN_BYTES = 64 << 20
 _STYLES: tuple[Style, ...] = ("plain", "wide", "fine", "plain")
 _SHAPES_FOR_UNKNOWN_RANK = ((2, 5), (1, 3, 8, 8), (3, 4, 6), (7,))
@@ -63,7 +62,7 @@ class Prober:
         self.given = read_datasets(settings.input_data, declared, [each.name for each in self._inputs])
         self._pinned = self._sizes_of(dict(self._shapes), "--test-shape")
         self._typical = next(self._search.candidates(0, self._pinned))
-        self.is_cheap = self._search.work(self._typical) < _CHEAP_WORK
+        self.is_cheap = self._search.work(self._typical) < CHEAP_WORK
 
     def completed(self, given: Feeds) -> Iterator[Probe]:
         """The user's inputs, with any that they leave out made up to match."""
@@ -100,7 +99,7 @@ class Prober:
         """Variants of inputs that ran, which are worth one try each."""
         if self._longest_slice and self._search.has_lengths:
             sizes = self._search.stretched(probe.sizes, self._longest_slice + 3, self._pinned)
-            if sizes != probe.sizes and self._search.work(sizes) < _CHEAP_WORK:
+            if sizes != probe.sizes and self._search.work(sizes) < CHEAP_WORK:
                 yield from self._drawn(sizes, "plain", 0)
         rng = np.random.default_rng(self._seed)
         for floats in (True, False):

@@ -17,6 +17,7 @@ _WINDOWED = POOLS | {"Conv", "ConvInteger", "QLinearConv", "SpaceToDepth", "STFT
 _BATCHES = (2, 1, 1, 3)
 _LENGTHS = ((7, 5, 9, 11, 6), (12, 4, 3, 8, 10), (1, 1, 1, 1, 1), (17, 19, 13, 2, 23))
 _SHORT_LENGTHS = ((4, 3, 5), (3, 5, 2), (1, 1, 1), (6, 2, 3))
+CHEAP_WORK = 40_000_000
 _HEAVY_WORK = 250_000_000
 _LADDER = (32, 64, 48, 256, 512, 128, 224, 16, 8, 4, 1024, 4096, 16000, 3, 2, 1)
 _SCANNED = (*range(2, 600), *range(640, 4097, 64), 16000)
@@ -59,8 +60,12 @@ class SizeSearch:
             self._note_cost(node)
         self._totals = {name: dim for name, dim in _totals(inputs, nodes).items() if name not in self._strides}
         self._lengths: tuple[tuple[int, ...], ...] = _LENGTHS
-        if self.work(next(self._guesses(0))) > _HEAVY_WORK:
+        self._batch_sizes = _BATCHES
+        work = self.work(next(self._guesses(0)))
+        if work > _HEAVY_WORK:
             self._lengths = _SHORT_LENGTHS
+        if work > CHEAP_WORK and not self.has_lengths:  # the first run is the one that may be repeated or waited for
+            self._batch_sizes = (1, 2, 1, 3)
 
     @property
     def is_dynamic(self) -> bool:
@@ -115,7 +120,7 @@ class SizeSearch:
 
     def _guesses(self, turn: int) -> Iterator[Sizes]:
         turn %= len(_BATCHES)
-        batch = _BATCHES[turn]
+        batch = self._batch_sizes[turn]
         lengths = dict(zip((n for n in self._names if n not in self._batches), itertools.cycle(self._lengths[turn])))
 
         def guess(batch: int, others: Mapping[str, int]) -> Sizes:

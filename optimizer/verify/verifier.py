@@ -44,8 +44,8 @@ class Verifier:
 
     def feeds(self) -> Feeds | None:
         """Inputs on which the original ran."""
-        self._baseline.wait(one_is_enough=True)
-        return self._baseline.runs[0].probe.feeds if self._baseline.runs else None
+        run = self._baseline.first_run()
+        return run.probe.feeds if run else None
 
     def check(self, result: Skeleton, model: Model, log: Sequence[Rewrite]) -> Verification:
         """`model` is the IR that `result` was written from, and `log` says how it got there."""
@@ -56,13 +56,13 @@ class Verifier:
         if report.interface:
             return report.conclude("failed", f"the result's interface is not the original's: {report.interface[0]}")
         is_identical = not log and same_bytes(self._reference, result)
-        violation = None if is_identical else new_violation(self._serialized, result)
-        baseline.wait(one_is_enough=is_identical)
+        if is_identical and (baseline.first_run() or not baseline.is_fatal):
+            return report.conclude("passed", "the result is identical to the original")
+        violation = new_violation(self._serialized, result)
+        baseline.wait()
         try:
             if baseline.is_fatal:
                 cause = f"{baseline.error} on the original model; {baseline.remedy()}"
-            elif is_identical:
-                return report.conclude("passed", "the result is identical to the original")
             else:
                 inquiry = Inquiry(baseline, self._reference, model, log, is_converted, report, self._progress)
                 return inquiry.decide(result, violation)

@@ -49,6 +49,14 @@ def test_a_chaotic_model_is_compared_tensor_by_tensor():
     assert compare(chaotic(), rewritten(chaotic(), times(1.001 / 3))).verdict == "failed"
 
 
+def test_a_chaotic_model_with_no_names_in_common_is_inconclusive():
+    renamed = rewritten(chaotic(), times(1 / 3))
+    for node in renamed.graph.node:
+        for names in (node.input, node.output):
+            names[:] = [name.upper() if name[0] in "ms" and name[1:].isdigit() else name for name in names]
+    assert compare(chaotic(), renamed).verdict == "inconclusive"
+
+
 @pytest.mark.parametrize("case", ["flat", "all NaN", "branch never taken", "loop never entered", "after a custom op"])
 def test_outputs_that_tell_nothing_do_not_make_models_equivalent(case):
     original = parse(BLIND[case])
