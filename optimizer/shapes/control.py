@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from optimizer.graph.dims import Dim, leaves, unknown
 from optimizer.graph.ir import Graph, Node, Value
+from optimizer.shapes.contradictions import contradiction_in, taken_branch
 from optimizer.shapes.declared import without_shapes, without_sizes
 from optimizer.shapes.elements import MAX_ELEMENTS, elements, numbers
 from optimizer.shapes.facts import Facts, assign, checked_axis, facts_of, learn, plainest
@@ -32,16 +33,12 @@ def _inferred_values(graph: Graph) -> list[Value]:
     return [value for value in (*graph.inputs, *outputs) if value.const is None]
 
 
-def taken_branch(node: Node) -> Graph | None:
-    condition = numbers(node.input())
-    return node.attrs["then_branch" if condition[0] else "else_branch"] if condition else None
-
-
 def infer_if(node: Node, infer_graph: InferGraph) -> list[Facts]:
     for branch in node.subgraphs:
         infer_graph(branch)
     taken = taken_branch(node)
-    first, second = (taken, taken) if taken else node.subgraphs
+    possible = [taken] if taken else [branch for branch in node.subgraphs if contradiction_in(branch) is None]
+    first, second = possible * 2 if len(possible) == 1 else node.subgraphs
     return [_common(_told(a), _told(b)) for a, b in zip(first.outputs, second.outputs, strict=True)]
 
 

@@ -9,7 +9,7 @@ from optimizer.graph.dims import Dim, Shape, depends_on_data
 from optimizer.graph.ir import Graph, Model, Node, Value
 from optimizer.shapes import arithmetic, indexing, layers, reshaping  # noqa: F401 (they fill SHAPE_RULES)
 from optimizer.shapes.calls import infer_call
-from optimizer.shapes.control import forget, infer_if, infer_loop, infer_other, infer_scan, taken_branch
+from optimizer.shapes.control import forget, infer_if, infer_loop, infer_other, infer_scan
 from optimizer.shapes.declared import ask_onnx, declared_outputs, input_facts
 from optimizer.shapes.dtypes import output_dtype
 from optimizer.shapes.elements import INTEGER_RANGES, MAX_ELEMENTS
@@ -91,22 +91,3 @@ def _apply_rules(node: Node) -> list[Facts]:
 
 def _is_small(shape: Shape) -> bool:
     return all(isinstance(dim, int) for dim in shape) and 0 <= cast("int", math.prod(shape)) <= MAX_ELEMENTS
-
-
-def find_contradiction(model: Model) -> str | None:
-    """Describe the first node that is certain to run and cannot work on the shapes that it gets."""
-    return _contradiction_in(model.graph)
-
-
-def _contradiction_in(graph: Graph) -> str | None:
-    for node in graph.nodes:
-        try:
-            if node.op in SHAPE_RULES:
-                SHAPE_RULES[node.op](node)
-            elif node.op == "If" and (branch := taken_branch(node)) and (found := _contradiction_in(branch)):
-                return found
-        except Contradiction as contradiction:
-            return f"the {node.op} node '{node.label}' cannot run: {contradiction}"
-        except Exception:  # unknown inputs, or a fault that is not one of shapes
-            continue
-    return None

@@ -139,6 +139,8 @@ def _scaled(size: Dim, scale: float) -> Dim:
 
 @shape_rule("GRU", "LSTM", "RNN")
 def _recurrence(node: Node) -> list[Shape | None]:
+    if node.input().rank not in (None, 3):
+        raise Contradiction(f"its input has rank {node.input().rank}, not 3")
     length, batch, _ = node.input().shape or (unknown(), unknown(), 0)
     directions = 2 if node.attr("direction") == "bidirectional" else 1
     hidden = node.attrs.get("hidden_size") or known_shape(node.input(2))[-1]

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from optimizer.errors import Refusal
-from optimizer.graph.dims import Dim, Expr, Shape, exact_quotient, unknown
+from optimizer.graph.dims import Dim, Expr, Shape, exact_quotient, leaves, unknown
 from optimizer.graph.ir import Node, Value
 from optimizer.graph.operands import known_shape
 from optimizer.shapes.arithmetic import broadcast_shapes
@@ -41,7 +41,10 @@ def _settle_the_rest(node: Node, others: Sequence[Dim], is_inferred: bool) -> bo
     if not doubtful or not is_inferred:
         return not doubtful
     # Without allowzero, -1 beside a 0 fails. With it, onnxruntime leaves the axes of size 0 out of the division.
-    return not node.attrs.get("allowzero") or not Counter(doubtful) - Counter(node.input().shape)
+    if not node.attrs.get("allowzero"):
+        return True
+    given, wanted = Counter(node.input().shape), Counter(doubtful)
+    return wanted <= given and 0 not in given and _are_unrelated(node, wanted, given - wanted)
 
 
 def _cannot_hold(total: Dim, known: Dim, has_open_axis: bool) -> bool:
@@ -83,8 +86,14 @@ def _reshaped_dim(node: Node, target: Shape, axis: int) -> Dim | None:
     # An item of 0 then asks for a full result from an empty input, which fails unless a second size is 0 as well.
     empties_input = exact_quotient(math.prod(source), item) is not None
     rest_is_explicit = all(other != 0 and ordered(node.graph, 0, other) for other in target)
-    repeats = any(other == item for other in (*target[:axis], *target[axis + 1 :]))
-    return item if empties_input and rest_is_explicit and not repeats else None
+    is_alone = _are_unrelated(node, [item], [*target[:axis], *target[axis + 1 :]])
+    return item if empties_input and rest_is_explicit and is_alone else None
+
+
+def _are_unrelated(node: Node, sizes: Iterable[Dim], others: Iterable[Dim]) -> bool:
+    """Whether it takes two symbols for one of `sizes` and one of `others` to be 0."""
+    own = {leaf for size in sizes for leaf in leaves(size)}
+    return all(own.isdisjoint(leaves(other)) or ordered(node.graph, 1, other) for other in others)
 
 
 @shape_rule("Flatten")

@@ -111,7 +111,7 @@ def _split(node: Node, index: int) -> Items | None:
     array, axis = _array(node.input()), node.attr("axis", 0)
     sizes = split_sizes(node, array.shape[axis])
     start, size = sum(sizes[:index]), sizes[index]
-    if not (isinstance(start, int) and isinstance(size, int)):
+    if not (isinstance(start, int) and isinstance(size, int)) or start + size > array.shape[axis]:
         return None
     return _flat(np.take(array, np.arange(start, start + size), axis))
 

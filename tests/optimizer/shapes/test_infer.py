@@ -115,6 +115,12 @@ def test_a_branch_keeps_what_it_learns_to_itself():
     assert values["y"].shape[0] == minimum(n, 2)
 
 
+def test_a_branch_that_cannot_run_gives_no_result():
+    body = """y = If(c) <then_branch = a () => (float[] p) { p = Squeeze(x, two) },
+                         else_branch = b () => (float[] q) { q = Neg(x) }>"""
+    assert inferred(program(body, "float[n, m, 12] x, bool c"))["y"].shape == (n, m, 12)
+
+
 def test_a_node_that_would_fail_on_a_small_size_rules_it_out():
     assert inferred(program("e = Gather(x, two) t = Slice(x, zero, two) y = Add(t, e)"))["t"].shape[0] == 2
 
