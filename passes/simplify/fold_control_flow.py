@@ -10,6 +10,7 @@ from optimizer.graph.operands import known_integer
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.graph.traits import RECURRENT
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
+from optimizer.shapes.contradictions import contradiction_in
 from passes.simplify import containers
 from passes.simplify.sameness import Content, graph_key
 
@@ -53,6 +54,16 @@ def merge_equal_branches(node: Node) -> Patch | None:
         elif first.const and second.const and first.graph is then and Content(first.const) == Content(second.const):
             patch.replace(output, first.const)
     return patch
+
+
+@rule("If")
+def drop_impossible_branch(node: Node) -> Patch | None:
+    """If(c, a, b) = a, where a node of b cannot run on the shapes that it gets.
+
+    Fixing an input's size can do that to a branch, and runtimes refuse to load it once its shapes are plain to see.
+    """
+    possible = [condition for condition in (True, False) if contradiction_in(_branch(node, condition)) is None]
+    return _take_branch(node, possible[0]) if len(possible) == 1 else None
 
 
 @graph_rule
@@ -141,6 +152,7 @@ FOLD_CONTROL_FLOW = Pass(
     rules=[
         take_known_branch,
         merge_equal_branches,
+        drop_impossible_branch,
         skip_empty_loop,
         inline_single_iteration,
         *containers.RULES,

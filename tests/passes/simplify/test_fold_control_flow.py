@@ -150,3 +150,10 @@ def test_containers_of_unknown_structure(body, reason):
 
 def test_an_optional_input_stays_undecided():
     check_refused("g (optional(float[2]) o) => (bool y) { y = OptionalHasElement(o) }", PASS)
+
+
+def test_a_branch_that_the_shapes_rule_out_is_dropped():
+    feeds = {"x": np.ones((2, 4), np.float32), "c": np.array(True), "k": np.array(0)}
+    impossible = "s = Shape<start = 1>(x) t = Div(s, two) w = ConstantOfShape(t) q = Add(x, w)"
+    body, weights = f"y = If(c) {branches('p = Relu(x)', impossible)}", numbers(two=[2])
+    check(graph(body, **weights), PASS, ["Relu"], feeds=feeds)
