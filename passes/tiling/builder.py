@@ -29,7 +29,7 @@ class Builder:
         self.suffix = ""
         """Follows the op type in the names of new nodes."""
         self._integers: dict[tuple[int, ...], Value] = {}
-        self._weights: dict[tuple[Value, int, Rows], Value] = {}
+        self._weights: dict[tuple[object, ...], Value] = {}
 
     def integers(self, items: Sequence[int]) -> Value:
         key = tuple(items)
@@ -59,6 +59,27 @@ class Builder:
             self._weights[key] = self.patch.constant(_part(value.const, axis, rows))
         return self._weights[key]
 
+    def reshape(self, value: Value, shape: list[int]) -> Value:
+        if value.const is None:
+            return self.op("Reshape", value, shape=shape)
+        key = value, tuple(shape)
+        if key not in self._weights:
+            self._weights[key] = self.patch.constant(value.const.reshaped(shape))
+        return self._weights[key]
+
+    def split(self, value: Value, axis: int, sizes: list[int]) -> list[Value]:
+        return (
+            [value]
+            if len(sizes) == 1
+            else self.node("Split", value, outputs=len(sizes), axis=axis, split=sizes).outputs
+        )
+
+    def pad(self, value: Value, axis: int, before: int, after: int, filler: Value | None = None) -> Value:
+        rank = len(fixed_shape(value))
+        pads = [0] * 2 * rank
+        pads[axis], pads[rank + axis] = before, after
+        return self.op("Pad", value, pads=pads, constant_value=filler) if before or after or filler else value
+
     def token(self, values: Sequence[Value]) -> Value:
         """A scalar that exists only once all the values do. What it holds does not matter."""
         total = None
@@ -74,10 +95,7 @@ class Builder:
         """A slice that no runtime can take before `token` exists: a Pad that only crops, and so never uses its filler."""
         if self.opset < 11 or value.dtype not in _GATED_TYPES or value.const is not None:
             return self.slice(value, axis, rows)
-        shape = fixed_shape(value)
-        pads = [0] * 2 * len(shape)
-        pads[axis], pads[len(shape) + axis] = -rows.start, rows.stop - shape[axis]
-        return self.op("Pad", value, pads=pads, constant_value=self._cast(token, value.dtype))
+        return self.pad(value, axis, -rows.start, rows.stop - fixed_shape(value)[axis], self._cast(token, value.dtype))
 
     def _cast(self, value: Value, dtype: int) -> Value:
         return value if value.dtype == dtype else self.op("Cast", value, to=dtype)

@@ -1,6 +1,5 @@
 """A region that the search considers: the memory that it needs around its tiles, and the tiles that fit."""
 
-import math
 from fractions import Fraction
 from functools import cached_property
 from typing import TypeAlias
@@ -13,8 +12,6 @@ from passes.tiling.timeline import is_outermost
 
 InPieces: TypeAlias = frozenset[tuple[Value, int]]
 """The results of earlier regions that are yet to be joined, and the axis of each."""
-
-_FINEST_DIVISION = 8
 
 
 class Candidate:
@@ -44,7 +41,7 @@ class Candidate:
 
     def fastest(self, budget: int, in_pieces: InPieces, pitch: Fraction) -> tuple[Estimate, Fraction]:
         """Improve on the plain tiling at `pitch`. Recomputation saves copies, so it may allow larger tiles too."""
-        trial = self.round_pitch(min(pitch * 2, Fraction(1, 2)), self.plain) or pitch
+        trial = self.plain.round_pitch(min(pitch * 2, Fraction(3, 4))) or pitch
         while self.plain.kept_rows:
             if trial not in self._recomputing:
                 self._recomputing[trial] = with_recomputation(self.plain, trial)
@@ -57,17 +54,6 @@ class Candidate:
             trial = fitting
         return self.plain, pitch
 
-    def round_pitch(self, limit: Fraction, estimate: Estimate) -> Fraction | None:
-        """A pitch up to `limit` that gives a node's tiles one height, so that a runtime can reuse their buffers."""
-        cuts = self.region.cuts.values()
-        rows = min(cut.size // (cut.grid.step if cut.direction == "channels" else 1) for cut in cuts)
-        if limit * rows < 1:
-            division = 1 << (math.ceil(1 / (limit * rows)) - 1).bit_length()
-            divisible = division <= _FINEST_DIVISION and not self.region.grids
-            return Fraction(1, rows * division) if divisible and rows * division <= max(c.size for c in cuts) else None
-        steps = estimate.steps(Fraction(int(limit * rows), rows))
-        return Fraction(min(math.ceil((1 + estimate.lead) * rows / steps - 1e-9), int(limit * rows)), rows)
-
     def _coarsest(self, estimate: Estimate, budget: int, in_pieces: InPieces) -> Fraction | None:
         _, held, streamed = self._around(in_pieces)
         if (estimate, streamed) not in self._loads:
@@ -77,7 +63,7 @@ class Candidate:
             if held + fixed > budget:
                 return None
             limit = min(limit, (budget - held - fixed) / scaled) if scaled else limit
-        pitch = self.round_pitch(Fraction(min(limit, 0.75)), estimate) if limit > 0 else None
+        pitch = estimate.round_pitch(Fraction(min(limit, 0.75))) if limit > 0 else None
         return pitch if pitch is not None and pitch * self._max_tiles >= 1 else None
 
     def _takes_pieces(self, value: Value, axis: int) -> bool:

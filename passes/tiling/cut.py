@@ -1,6 +1,7 @@
 """What it takes to compute a range of one axis of a node's result. Indices of that axis are called rows."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from optimizer.graph import Node, Value
@@ -19,6 +20,8 @@ class Reach(NamedTuple):
     factor: int = 1
     least: int = 1
     """How many rows a tile that lies in the padding still has to be given."""
+    once: bool = False
+    """Whether each row goes to one tile only, which passes on what later tiles need of it."""
 
     @property
     def is_pointwise(self) -> bool:
@@ -32,7 +35,18 @@ class Reach(NamedTuple):
 
     def rows(self, wanted: Rows, size: int) -> Rows:
         start = min(max(self.start(wanted.start), 0), size - self.least)
+        if self.once and wanted.start == 0:
+            start = 0
         return Rows(start, max(min(self.stop(wanted.stop), size), self.least))
+
+
+@dataclass
+class Carry:
+    """What a node's tiles pass on to each other."""
+
+    rows_read: int = 0
+    partial_sums: Value | None = None
+    """They begin at the first row that the next tile is to give."""
 
 
 class Tile(NamedTuple):
@@ -44,6 +58,7 @@ class Tile(NamedTuple):
     rows: Rows
     given: Rows
     """The rows that the first of the cut inputs holds."""
+    carry: Carry
 
     def copy(self, **attributes: object) -> list[Value]:
         return self.builder.copy(self.node, self.inputs, **attributes)
@@ -69,3 +84,7 @@ class Cut(NamedTuple):
     """None for ops that treat all axes alike."""
     grid: Grid = Grid()
     combine: str = "Add"
+
+    @property
+    def carries(self) -> bool:
+        return any(reach.once for reach in self.inputs.values())

@@ -1,5 +1,6 @@
 """Turning tilings into one patch."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from optimizer.graph import Graph, Node, Value
 from optimizer.graph.operands import fixed_shape
 from optimizer.rewrite import Patch, require
 from passes.tiling.builder import Builder, Rows
-from passes.tiling.cut import Tile
+from passes.tiling.cut import Carry, Tile
 from passes.tiling.pieces import Pieces
 from passes.tiling.region import Region
 from passes.tiling.steps import Step, asked_of, plan_steps
@@ -46,6 +47,7 @@ class _Emitter:
         self._pieces: dict[Value, Pieces] = {}
         """A region's result stays in pieces until something needs it whole, which the next region may not."""
         self._wholes: dict[Value, Value] = {}
+        self._carries: defaultdict[Node, Carry] = defaultdict(Carry)
         self._token: Value | None = None
         self._notes: list[str] = []
 
@@ -113,7 +115,7 @@ class _Emitter:
             else:
                 part = self._builder.slice(self._whole(value), reach.axis, rows)
             inputs[position] = part
-        return cut.build(Tile(self._builder, node, inputs, step[node], given[0]))
+        return cut.build(Tile(self._builder, node, inputs, step[node], given[0], self._carries[node]))
 
     def _keep_results(self, tiling: Tiling, node: Node, step: Step, results: list[Value]) -> None:
         cut, rows = tiling.region.cuts[node], step[node]
@@ -147,7 +149,9 @@ def _bounds(region: Region, value: Value, steps: list[Step]) -> list[int]:
 
 def _order_matters(region: Region, steps: list[Step], recomputed: frozenset[Node]) -> bool:
     """Whether anything but the one result passes from step to step."""
-    return len(region.ends) > 1 or any(
+    if len(region.ends) > 1 or any(cut.carries for cut in region.cuts.values()):
+        return True
+    return any(
         rows != step.get(value.producer)
         for value in region.reads
         if value.producer in region.cuts and value.producer not in recomputed

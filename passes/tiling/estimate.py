@@ -20,7 +20,9 @@ SHUFFLE_TIME_PER_BYTE = 8
 """Splitting and joining rows, and the changes of layout that this forces around a convolution."""
 TRAFFIC_TIME_PER_BYTE = 2
 
-_ASSEMBLE, _COMPUTE, _DIVIDE, _PHASES = range(4)
+_FINEST_DIVISION = 8
+_COMPUTE, _DIVIDE, _PHASES = 1, 2, 3
+"""A node first assembles its inputs, then computes, then divides its results."""
 
 
 class Estimate:
@@ -54,6 +56,17 @@ class Estimate:
 
     def steps(self, pitch: Fraction) -> int:
         return math.ceil((1 + self.lead) / pitch - 1e-9)
+
+    def round_pitch(self, limit: Fraction) -> Fraction | None:
+        """A pitch up to `limit` that gives a node's tiles one height, so that a runtime can reuse their buffers."""
+        cuts = self.region.cuts.values()
+        rows = self.region.coarsest_rows
+        if limit * rows < 1:
+            division = 1 << (math.ceil(1 / (limit * rows)) - 1).bit_length()
+            divisible = division <= _FINEST_DIVISION and not self.region.grids
+            return Fraction(1, rows * division) if divisible and rows * division <= max(c.size for c in cuts) else None
+        steps = self.steps(Fraction(int(limit * rows), rows))
+        return Fraction(min(math.ceil((1 + self.lead) * rows / steps - 1e-9), int(limit * rows)), rows)
 
     def loads(self, in_pieces: Collection[Value]) -> list[tuple[float, int]]:
         """For each moment of a step, its bytes as `fixed + pitch * scaled`, without sources and finished rows."""
@@ -103,8 +116,11 @@ class Estimate:
         size = self.region.timeline.size
         return works_in_place(reader) and size(value) == size(reader.output)
 
+    def extra_macs(self, pitch: Fraction) -> float:
+        return self._macs_per_step * (self.steps(pitch) - 1)
+
     @cached_property
-    def macs_per_step(self) -> float:
+    def _macs_per_step(self) -> float:
         """The multiply-accumulates that each further step repeats."""
         timeline, total = self.region.timeline, 0.0
         for node, cut in self.region.cuts.items():
@@ -129,7 +145,7 @@ class Estimate:
             read_whole = (value for position, value in enumerate(node.inputs) if value and position not in cut.inputs)
             traffic += sum(map(size, read_whole)) + (size(node.output) if cut.axis is None else 0)
         nodes = len(region.cuts) + len(sources) + 2 * len(self.kept_rows)
-        per_step = nodes * NODE_TIME + traffic * TRAFFIC_TIME_PER_BYTE + self.macs_per_step
+        per_step = nodes * NODE_TIME + traffic * TRAFFIC_TIME_PER_BYTE + self._macs_per_step
         return shuffled * SHUFFLE_TIME_PER_BYTE, per_step
 
 

@@ -50,6 +50,5 @@ class Pieces:
         inner = self.wanted_bounds[bisect_right(self.wanted_bounds, start) : bisect_left(self.wanted_bounds, stop)]
         if inner:
             sizes = [after - before for before, after in pairwise([start, *inner, stop])]
-            split = self._builder.node("Split", self._parts[index], outputs=len(sizes), axis=self.axis, split=sizes)
-            self._parts[index : index + 1] = split.outputs
+            self._parts[index : index + 1] = self._builder.split(self._parts[index], self.axis, sizes)
             self._bounds[index + 1 : index + 1] = inner

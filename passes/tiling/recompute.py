@@ -21,14 +21,14 @@ def with_recomputation(plain: Estimate, pitch: Fraction) -> Estimate:
     allowance = EXTRA_MACS * sum(map(timeline.macs, region.cuts))
     offers = [offer for value in plain.kept_rows if (offer := _best_offer(plain, value, repeats))]
     chosen: list[list[Node]] = []
-    spent = plain.macs_per_step * repeats
+    spent = plain.extra_macs(pitch)
     for _, macs, nodes in sorted(offers, key=lambda offer: offer[1] / offer[0]):
         if spent + macs <= allowance:
             spent += macs
             chosen.append(nodes)
     while chosen:  # overlaps add up along a chain, which the offers did not know
         estimate = Estimate(region, frozenset(node for nodes in chosen for node in nodes))
-        if estimate.macs_per_step * repeats <= allowance:
+        if estimate.extra_macs(pitch) <= allowance:
             return estimate
         del chosen[len(chosen) * 3 // 4 :]
     return plain
@@ -62,6 +62,6 @@ def _next_to_recompute(region: Region, pending: set[Value], nodes: list[Node]) -
     """The last producer of a pending value, provided that only recomputed nodes read it."""
     producers = (value.producer for value in pending if value.producer in region.cuts)
     node = max(producers, key=region.timeline.position.__getitem__, default=None)
-    if node is None or node in region.ends or len(node.outputs) > 1:
+    if node is None or node in region.ends or len(node.outputs) > 1 or region.cuts[node].carries:
         return None
     return node if not nodes or all(reader in nodes for reader, _ in region.reads[node.output]) else None

@@ -55,6 +55,11 @@ class Region:
         }
 
     @cached_property
+    def coarsest_rows(self) -> int:
+        """The fewest rows, or blocks of channels, that any of the nodes has."""
+        return min(cut.size // (cut.grid.step if cut.direction == "channels" else 1) for cut in self.cuts.values())
+
+    @cached_property
     def grids(self) -> dict[Node, Grid]:
         """An upsampler's tiles end between input rows, and so do those of the pointwise nodes that follow it."""
         grids = {}

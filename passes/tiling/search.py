@@ -12,7 +12,7 @@ from passes.tiling.region import regions_ending_at
 from passes.tiling.timeline import Timeline, works_in_place
 
 _NEAR_STARTS = 3
-_STATES = 3
+_STATES = 4
 """How many paths are kept at each position. They differ in which values are still in pieces."""
 
 
@@ -64,9 +64,12 @@ class Search:
             stop = position + 1
             if frozenset() not in arriving:
                 lowest = budget + 1
-            # Once a path arrives with everything whole, a longer region pays only if it leaves less behind.
-            if stop in self._borders and timeline.before[stop] < lowest:
-                lowest = timeline.before[stop]
+            # Once a path arrives with everything whole, a longer region pays only if it leaves less behind,
+            # or leaves so much that the next region has to be able to free it piece by piece.
+            if stop in self._borders and (
+                timeline.before[stop] < lowest or budget // 2 < timeline.before[stop] <= budget
+            ):
+                lowest = min(lowest, timeline.before[stop])
                 for candidate in self._ending_at(stop, self._promising(starts)):
                     for in_pieces, path in paths[candidate.region.start].items():
                         self._extend(arriving, candidate, in_pieces, path, budget, tuned)
@@ -143,6 +146,6 @@ def _borders(timeline: Timeline) -> set[int]:
     valleys = {
         position
         for earlier, position, later in zip(free, free[1:], free[2:], strict=False)
-        if before[position] < max(before[earlier], before[later])
+        if before[position] < max(before[earlier], *before[position + 1 : later + 1])
     }
     return {0, len(nodes), *barriers, *valleys}

@@ -1,5 +1,7 @@
 """Cutting the ops that move rows: windows, upsampling, Pad and Slice."""
 
+from onnx import TensorProto
+
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import constant_array, fixed_shape, operand
 from optimizer.graph.windows import Window, window_attributes, windows_of
@@ -20,6 +22,8 @@ def cut_window(node: Node, axis: int) -> Cut:
     stride = window.stride
     # Claiming the rows that a stride skips makes neighbouring tiles meet, which saves a Split.
     span = window.span if window.ceil_mode else max(window.span, stride)
+    if window.transposed and span > stride and node.opset >= 7 and node.output.dtype == TensorProto.FLOAT:
+        return _overlap_add(node, axis, windows)
     if window.transposed:
         reach = Reach(axis, 1, window.begin - span + stride, window.begin + stride - 1, stride)
     else:
@@ -31,6 +35,40 @@ def cut_window(node: Node, axis: int) -> Cut:
         return tile.copy(**window_attributes(tiled))
 
     return Cut(axis, size, {0: reach}, build, "rows", Grid(stride, -window.begin) if window.transposed else Grid())
+
+
+def _overlap_add(node: Node, axis: int, windows: tuple[Window, ...]) -> Cut:
+    """A ConvTranspose that reads each row once. What a tile adds to the rows after its own is passed on."""
+    window, shape = windows[axis - 2], fixed_shape(node.output)
+    offset = window.begin + window.stride - 1
+
+    def scatter(tile: Tile) -> Value:
+        is_last = tile.given.stop == fixed_shape(node.input())[axis]
+        own = window._replace(begin=0, end=0, output_padding=window.output_padding if is_last else 0)
+        attributes = window_attributes([*windows[: axis - 2], own, *windows[axis - 1 :]])
+        return tile.builder.copy(node, tile.inputs[:2], **attributes)[0]
+
+    def build(tile: Tile) -> list[Value]:
+        builder, carry = tile.builder, tile.carry
+        sums, skipped = carry.partial_sums, 0
+        if sums is None:
+            sums, skipped = scatter(tile), window.begin
+        elif tile.given.stop > carry.rows_read:
+            fresh = builder.pad(
+                scatter(tile), axis, carry.rows_read * window.stride - window.begin - tile.rows.start, 0
+            )
+            sums = builder.op(
+                "Add", fresh, builder.pad(sums, axis, 0, fixed_shape(fresh)[axis] - fixed_shape(sums)[axis])
+            )
+        sizes = [skipped, tile.rows.length, fixed_shape(sums)[axis] - skipped - tile.rows.length]
+        parts = builder.split(sums, axis, [size for size in sizes if size])
+        result, carry.partial_sums, carry.rows_read = parts[bool(skipped)], parts[-1], tile.given.stop
+        if len(tile.inputs) > 2 and (bias := tile.inputs[2]) is not None:
+            result = builder.op("Add", result, builder.reshape(bias, [shape[1], *[1] * len(windows)]))
+        return [result]
+
+    reach = Reach(axis, 1, offset, offset, window.stride, once=True)
+    return Cut(axis, shape[axis], {0: reach}, build, "rows", Grid(window.stride, -window.begin))
 
 
 def _tile_window(window: Window, rows: Rows, given: Rows) -> Window:

@@ -1,0 +1,151 @@
+"""Holding the search's estimates against the real planner, on copies of the model."""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
+
+from optimizer.graph import Model
+from optimizer.graph.to_proto import model_to_skeleton
+from optimizer.io.load import build_model
+from optimizer.memory.plan import peak_activation_bytes, plan_memory
+from optimizer.rewrite.apply import apply
+from optimizer.targets import Target
+from passes.tiling.emit import Tiling, tile_graph
+from passes.tiling.estimate import TRAFFIC_TIME_PER_BYTE, Estimate
+from passes.tiling.footprint import runtime_footprint
+from passes.tiling.recompute import EXTRA_MACS, with_recomputation
+from passes.tiling.region import regions_ending_at
+from passes.tiling.search import Search
+from passes.tiling.timeline import Timeline
+
+Tilings: TypeAlias = tuple[Tiling, ...]
+
+_ATTEMPTS = 6
+_SLACKS = (1.0, 1.05, 1.2)
+_REAL_SHARE = 0.55
+"""The share of the planned gain that onnxruntime should see too."""
+_REFINEMENT_TIME = 0.08
+"""The share of a run's time that smaller tiles may cost for that."""
+_REFINEMENT_NODES = 16_000
+"""Bounds the time of the search: no variation is tried once so many nodes have been made."""
+
+
+class Trial(NamedTuple):
+    peak: int
+    footprint: int
+    tilings: Tilings
+
+
+def planned_peak(model: Model, target: Target, enough: int) -> int:
+    """The full planner never does worse than the quick one, so it is needed only if that gives more than `enough`."""
+    quick = peak_activation_bytes(model, target)
+    return quick if quick is not None and quick <= enough else plan_memory(model, target).peak_bytes
+
+
+class Fitter:
+    def __init__(self, model: Model, target: Target, peak: int, max_tiles: int, gates: bool) -> None:
+        self.search = Search(Timeline(model.graph, target), max_tiles)
+        self._model = model
+        self._target = target
+        self._max_tiles = max_tiles
+        self._gates = gates
+        self._nodes_tried = 0
+        self._untiled = Trial(peak, runtime_footprint(model.graph), ())
+
+    def fit(self, budget: int) -> Trial | None:
+        """Aim lower for as long as the planner finds the estimate too hopeful."""
+        aim, tried = budget, set()
+        while len(tried) < _ATTEMPTS and aim and (tilings := self.search.fastest(aim)) is not None:
+            if tilings in tried:
+                aim = aim * 19 // 20
+                continue
+            tried.add(tilings)
+            trial = self._try(tilings, budget) if tilings else self._untiled
+            if trial.peak <= budget:
+                return self._refined(trial, budget) if self._target.memory.policy == "cpu" else trial
+            aim = min(aim * budget // trial.peak, aim * 49 // 50)
+        return None
+
+    def smallest(self, least: int) -> Trial:
+        """The best of a few tilings around the least budget that the search expects to meet."""
+        best, tried = self._untiled, set()
+        for slack in _SLACKS:
+            aim = int(least * slack)
+            if aim < best.peak and (tilings := self.search.fastest(aim)) and tilings not in tried:
+                tried.add(tilings)
+                best = min(best, self._try(tilings, 0), key=lambda trial: trial.peak)
+        return best
+
+    def _refined(self, coarse: Trial, budget: int) -> Trial:
+        """Tiles that just fit the plan can gain little in onnxruntime. Vary them for as long as that is cheap."""
+        timeline = self.search.timeline
+        macs = sum(map(timeline.macs, timeline.nodes))
+        work = macs + TRAFFIC_TIME_PER_BYTE * sum(timeline.size(v) for node in timeline.nodes for v in node.outputs)
+        time_limit = _time(coarse.tilings) + _REFINEMENT_TIME * work
+        trials, seen, best = [coarse], {coarse.tilings}, coarse
+        for _ in range(_ATTEMPTS):
+            for tilings in self._variations(best):
+                if self._excess(trials[-1], trials[-1].peak) <= 1:
+                    return trials[-1]
+                if tilings in seen or self._nodes_tried > _REFINEMENT_NODES:
+                    continue
+                seen.add(tilings)
+                is_cheap = _time(tilings) <= time_limit and _extra_macs(tilings) <= EXTRA_MACS * macs
+                if is_cheap and (trial := self._try(tilings, budget)).peak <= budget:
+                    trials.append(trial)
+            lowest = min(trials, key=lambda trial: trial.footprint)
+            if lowest.footprint > 0.95 * best.footprint:
+                break
+            best = lowest
+        good = [trial for trial in trials if self._excess(trial, budget) <= 1]
+        return min(good, key=lambda trial: _time(trial.tilings), default=best)
+
+    def _variations(self, trial: Trial) -> Iterator[Tilings]:
+        """Smaller tiles; no recomputation, which gives each layer's tiles another shape; and more regions."""
+        for scale in (Fraction(1), Fraction(3, 4), Fraction(1, 2)):
+            finer = tuple(self._finer(tiling, scale) for tiling in trial.tilings)
+            yield finer
+            if 8 * sum(len(each.recomputed) for each in finer) > sum(len(each.region.cuts) for each in finer):
+                yield tuple(Tiling(each.region, each.pitch) for each in finer)
+        if len(trial.tilings) > 1 and (tilings := self.search.fastest(trial.peak * 3 // 4)):
+            yield tilings
+
+    def _excess(self, trial: Trial, peak: int) -> float:
+        """By what factor the footprint is over that which a plan of `peak` bytes promises."""
+        return _REAL_SHARE * (trial.footprint * self._untiled.peak) / max(self._untiled.footprint * peak, 1)
+
+    def _finer(self, tiling: Tiling, scale: Fraction) -> Tiling:
+        plain = Estimate(tiling.region)
+        pitch = plain.round_pitch(tiling.pitch * scale)
+        if pitch is None or pitch * self._max_tiles < 1:
+            return tiling
+        # A first step of full height can share its shapes with the last one, and then holds their buffers throughout.
+        rows = tiling.region.coarsest_rows
+        nearby = [
+            Fraction(height, rows) for height in range(int(pitch * rows), math.ceil(pitch * rows * 7 / 8) - 1, -1)
+        ]
+        pitch = min(nearby[:16], key=lambda each: (1 + plain.lead - 1e-9) % each / each, default=pitch)
+        return Tiling(tiling.region, pitch, with_recomputation(plain, pitch).recomputed)
+
+    def _try(self, tilings: Tilings, enough: int) -> Trial:
+        copy = build_model(model_to_skeleton(self._model))
+        timeline = Timeline(copy.graph, self._target)
+        apply(tile_graph(copy.graph, [_moved(tiling, timeline) for tiling in tilings], self._gates), "trial")
+        self._nodes_tried += len(copy.graph.members)
+        return Trial(planned_peak(copy, self._target, enough), runtime_footprint(copy.graph), tilings)
+
+
+def _time(tilings: Tilings) -> float:
+    return sum(Estimate(region, recomputed).time(pitch) for region, pitch, recomputed in tilings)
+
+
+def _extra_macs(tilings: Tilings) -> float:
+    return sum(Estimate(region, recomputed).extra_macs(pitch) for region, pitch, recomputed in tilings)
+
+
+def _moved(tiling: Tiling, timeline: Timeline) -> Tiling:
+    """The same tiling in a copy of the graph."""
+    old = tiling.region
+    (region,) = regions_ending_at(timeline, old.stop, old.variant, [old.start])
+    return Tiling(region, tiling.pitch, frozenset(timeline.nodes[old.timeline.position[n]] for n in tiling.recomputed))
