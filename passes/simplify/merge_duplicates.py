@@ -9,7 +9,7 @@ from optimizer.graph.traits import is_deterministic
 from optimizer.rewrite import Context, Pass, Patch, graph_rule
 from passes.simplify.sameness import Content, node_key
 
-_SMALL_BYTES = 256
+_SMALL_BYTES = 1024
 _Scope = dict[Hashable, Node]
 
 

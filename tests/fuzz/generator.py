@@ -148,10 +148,10 @@ def runnable_case(model, rng):
 
 def _declare(info, arrays):
     """Fill in what inference left open. False if onnx and onnxruntime disagree on the shape."""
-    tensor = info.type.tensor_type
-    if not tensor.HasField("shape"):
+    if not info.type.tensor_type.HasField("shape"):
         dtype = helper.np_dtype_to_tensor_dtype(arrays[0].dtype)
         info.type.CopyFrom(helper.make_tensor_type_proto(dtype, [None] * arrays[0].ndim))
+    tensor = info.type.tensor_type
     for dim in tensor.shape.dim:
         if dim.dim_param.startswith("unk__"):
             dim.Clear()
@@ -188,7 +188,7 @@ def _feeds(model, rng, attempt):
         dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
         if info.name in defaults:
             if model.ir_version > 3 and dtype.kind == "f":
-                feeds[info.name] = np.asarray(numpy_helper.to_array(defaults[info.name]) * 1.5 + 0.25, dtype)
+                feeds[info.name] = np.asarray(numpy_helper.to_array(defaults[info.name]) * 0.5 + 0.25, dtype)
         elif dtype.kind == "f":
             values = arrays.standard_normal(shape) * 2
             feeds[info.name] = np.asarray(np.round(values * 2) / 2 + 0.0 if attempt == 2 else values, dtype)

@@ -54,7 +54,7 @@ def repeat_node(b):
 
 
 def swap_inputs(b):
-    node = b.choice([node for node in b.graph.node if len(node.input) > 1])
+    node = b.choice([node for node in b.graph.node if 1 < len(node.input) < 5])  # a variance stays positive
     node.input[-2:] = node.input[-2:][::-1]
 
 
@@ -111,7 +111,7 @@ def change_constant(b):
     elif array.dtype.kind == "b":
         array.flat[index] ^= True
     elif array.dtype.kind == "f":
-        array = b.choice([-array, array * 1.01, array + 1e-2, np.zeros_like(array), np.ones_like(array)]).astype(
+        array = b.choice([-array, array / 1.01, array + 1e-2, np.zeros_like(array), np.ones_like(array)]).astype(
             array.dtype
         )
     else:
@@ -240,7 +240,7 @@ def wrap_in_loop(b):
     body.node.append(helper.make_node(b.choice(["Identity", "Neg"]), [state], [updated]))
     body.output.insert(0, info(updated, dtype, None))
     body.output.insert(0, info(again, TensorProto.BOOL, []))
-    limits = b.constant(b.choice([1, 1, 2, 3])), b.constant(True, bool) if b.chance(0.7) else ""
+    limits = b.constant(b.choice([1, 1, 1, 2, 3, 0])), b.constant(True, bool) if b.chance(0.7) else ""
     results = b.op("Loop", *limits, source, outputs=len(body.output) - 1, body=body)
     _expose_results(b, body, results[::-1])
 

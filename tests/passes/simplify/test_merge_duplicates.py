@@ -72,6 +72,11 @@ def test_equal_weights(width):
     assert [tensor.name for tensor in model.graph.initializer] == ["A", "C"]
 
 
+def test_equal_constant_outputs_settle():
+    model = parse("g () => (int64[64] a, int64[64] b) { a = Identity(W) b = Identity(W) }", W=np.arange(64))
+    check(model, None, [])
+
+
 def test_an_overridable_weight_is_not_merged():
     text = "g (float[3] x, float[3] B) => (float[3] y) { a = Add(x, A) y = Mul(a, B) }"
     check_refused(parse(text, A=np.ones(3, np.float32), B=np.ones(3, np.float32)), PASS)

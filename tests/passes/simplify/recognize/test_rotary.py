@@ -68,9 +68,9 @@ def test_only_the_leading_features():
 
 def test_the_split_into_heads_goes_on_to_attention():
     program = """x = Transpose(Reshape(u, [0, 0, 3, 8]), perm=[0, 2, 1, 3]); r = RotaryEmbedding(x, f, g)
-    y = Reshape(Transpose(Attention(r, Transpose(Reshape(u, [0, 0, 3, 8]), perm=[0, 2, 1, 3]),
-    Transpose(Reshape(u, [0, 0, 3, 8]), perm=[0, 2, 1, 3])), perm=[0, 2, 1, 3]), [0, 0, 24])"""
-    model = spell(program, u=["b", "s", 24], f=["b", "s", 4], g=["b", "s", 4])
+    y = Reshape(Transpose(Attention(r, Transpose(Reshape(k, [0, 0, 3, 8]), perm=[0, 2, 1, 3]),
+    Transpose(Reshape(v, [0, 0, 3, 8]), perm=[0, 2, 1, 3])), perm=[0, 2, 1, 3]), [0, 0, 24])"""
+    model = spell(program, **{name: ["b", "s", 24] for name in "ukv"}, f=["b", "s", 4], g=["b", "s", 4])
     check(model, PASS, ["RotaryEmbedding", "Attention"])
 
 
