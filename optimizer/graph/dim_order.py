@@ -10,11 +10,6 @@ def at_most(small: Dim, large: Dim) -> bool:
     return _is_nonnegative(large - small, _PROOF_DEPTH)
 
 
-def differ(a: Dim, b: Dim) -> bool:
-    """Whether `a != b` is proven."""
-    return at_most(a + 1, b) or at_most(b + 1, a)
-
-
 def _is_nonnegative(dim: Dim, depth: int) -> bool:
     """Where the bounds do not tell, puts the arguments of one min, max or quotient in its place."""
     low, high = bounds(dim)

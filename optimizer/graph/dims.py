@@ -148,11 +148,6 @@ def unknown(low: float = 0, high: float = math.inf) -> Expr:
     return from_atom(Atom("unknown", (low, high)))
 
 
-def next_serial() -> int:
-    """A number below those of all unknowns that are yet to be made, and above all others."""
-    return next(_serials)
-
-
 def from_atom(atom: Atom) -> Expr:
     return Expr({(atom,): 1})
 

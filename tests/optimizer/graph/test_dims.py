@@ -4,7 +4,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optimizer.graph.dim_order import at_most, broadcast, differ, maximum, minimum
+from optimizer.graph.dim_order import at_most, broadcast, maximum, minimum
 from optimizer.graph.dims import (
     MAX_WEIGHT,
     bounds,
@@ -64,13 +64,12 @@ def test_comparisons_and_broadcasts_agree_with_integers(left, right):
     a, b = compute(left), compute(right)
     if a is None or b is None:
         return
-    is_ordered, is_different, both = at_most(a, b), differ(a, b), broadcast(a, b)
+    is_ordered, both = at_most(a, b), broadcast(a, b)
     for sizes in SIZES:
         x, y = compute(left, sizes), compute(right, sizes)
         if x is None or y is None:
             continue
         assert not is_ordered or x <= y
-        assert not is_different or x != y
         if min(x, y) >= 0 and (x == y or 1 in (x, y)) and not depends_on_data(both):
             assert evaluate(both, sizes) == (y if x == 1 else x)
 

@@ -133,6 +133,41 @@ class Program:
         return self.op("MaxPool", rows, **settings), 3
 
 
+class GridProgram(Program):
+    """Reads or writes x through indices that count along the axes of a grid, in order or not."""
+
+    def __init__(self, seed):
+        self.random, self.opset = Random(seed), 17
+        self.nodes, self.constants, self.names = [], [], (f"v{i}" for i in itertools.count())
+        self.tensors, self.sizes = [("x", 3), ("y", 2)], []
+        choose, depth = self.random.choice, self.random.randint(1, 3)
+        axes = choose([range(depth)] * 4 + [self.random.sample(range(depth), depth)])
+        columns = [self.counter(axis, place, depth) for axis, place in enumerate(axes)]
+        flat = columns[0]
+        for axis, column in enumerate(columns[1:], 1):
+            flat = self.op("Add", self.op("Mul", flat, self.dim("x", axis)), column)
+        grid = self.op("Shape", flat)
+        parts = [self.op("Unsqueeze", self.op("Expand", column, grid), [-1]) for column in columns]
+        indices = self.op("Concat", *parts, axis=-1)
+        result = self.op("GatherND", "x", indices)
+        kind = choose(["read", "write", "flat"])
+        if kind == "write":
+            result = self.op("ScatterND", "x", indices, self.op("Neg", result))
+        elif kind == "flat" and depth == 3:
+            result = self.op("Gather", self.op("Reshape", "x", [-1]), flat)
+        self.tensors += [(result, depth if kind == "flat" and depth == 3 else 3)]
+        if choose([True, False]):  # proves that no size is 0
+            self.tensors.insert(2, (self.op("Reshape", "x", [0, 0, -1]), 3))
+
+    def counter(self, axis, place, rank):
+        choose = self.random.choice
+        if self.random.random() < 0.2:
+            return self.constant(np.full((1,) * rank, choose([0, 1, -1])))
+        limit = choose([self.dim("x", axis)] * 5 + [self.dim("y", 0), self.constant([2])])
+        counted = self.op("Range", choose([0, 0, 0, 0, 1]), self.op("Squeeze", limit, [0]), choose([1] * 7 + [2]))
+        return self.op("Reshape", counted, [-1 if each == place else 1 for each in range(rank)])
+
+
 def working_feeds(model):
     """Inputs at each of the sizes at which the model runs."""
     for n, m in SIZES:

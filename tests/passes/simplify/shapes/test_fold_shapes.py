@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from optimizer.io.load import load_model
 from tests.harness import assert_equivalent, check, check_refused, parse, rewrite
-from tests.optimizer.shapes.programs import Program, working_feeds
+from tests.optimizer.shapes.programs import GridProgram, Program, working_feeds
 
 PASS = "fold-shapes"
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "three": [3], "four": [4], "last": [-1], "i0": 0, "i1": 1}
@@ -176,9 +176,10 @@ def test_parts_of_a_dynamic_size_stay(op, rest):
     assert f"the part that it {rest} has a dynamic size" in outcome.reasons
 
 
-@given(st.integers(0, 10**6))
-def test_random_programs_keep_their_results_and_do_not_grow(seed):
-    before = Program(seed).model()
+@pytest.mark.parametrize("kind", [Program, GridProgram])
+@given(seed=st.integers(0, 10**6))
+def test_random_programs_keep_their_results_and_do_not_grow(kind, seed):
+    before = kind(seed).model()
     after = rewrite(before, PASS).model
     assert_equivalent(before, after, list(working_feeds(before)))
     assert load_model(after).count_nodes() <= load_model(before).count_nodes()
