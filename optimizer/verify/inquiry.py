@@ -135,7 +135,18 @@ class Inquiry:
         converted = (output_differences(self._audit, model, t, as_it_was) for t in trials if not t.agrees)
         if all(difference.agrees for differences in converted for difference in differences.values()):
             return None
+        if self._conversion_agrees():
+            return None
         return "the conversion to another opset already does; leave out --opset"
+
+    def _conversion_agrees(self) -> bool:
+        """Run in one piece, as the original was: onnxruntime rounds a float16 model otherwise when it is cut up."""
+        from optimizer.edits.opset import convert_opset
+
+        converted = convert_opset(self._reference, self._model.opset)
+        if not same_model(model_from_proto(*converted), as_it_is, self._model, as_it_was):
+            return False
+        return all(trial.agrees for trial in self._baseline.try_model(self._baseline.seeds.stamped(converted)))
 
     def _explain(self, failing: list[Trial]) -> Verification:
         """The outputs differ, yet no rewrite is wrong on its own."""

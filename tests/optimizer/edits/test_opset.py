@@ -3,11 +3,13 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from optimizer import optimize
 from optimizer.edits.opset import convert_opset
 from optimizer.errors import UsageError
 from optimizer.io.layout import to_model_proto
 from optimizer.io.load import load
 from tests.harness import assert_equivalent, interface, parse
+from tests.passes.simplify.recognize.spelling import spell
 
 
 def convert(model, version):
@@ -137,3 +139,13 @@ def test_initializers_of_ir_version_3_stay_constants():
 def test_failures_name_the_op(body, old, new, message):
     with pytest.raises(UsageError, match=message):
         convert(single(body, old), new)
+
+
+def test_a_converted_float16_model_verifies_although_its_output_is_float32():
+    # Long enough for the verifier to run it in parts, and to round to float16 between them.
+    chain = "; ".join(f"a{index + 1} = Abs(a{index}) * 0.999" for index in range(210))
+    program = f"""h = Cast(x, to=10) @ w
+    a0 = Softmax(h @ Transpose(h, perm=[0, 2, 1]) * 0.01, axis=2) @ h + h
+    {chain}; y = Cast(a210 - h, to=1)"""
+    model = spell(program, 11, "float16", weights={"w": (8, 8)}, x=("float32", ["n", "s", 8]))
+    assert optimize(model, opset=23, passes=["recognize-attention"]).report["verification"]["verdict"] == "passed"
