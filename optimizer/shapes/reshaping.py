@@ -81,7 +81,8 @@ def _reshaped_dim(node: Node, target: Shape, axis: int) -> Dim | None:
     if copied is None:
         note_floor(node, item, 1)
         return item
-    if exact_quotient(copied, item) is not None:
+    # Where the item is 0, so is the size that it would copy.
+    if exact_quotient(copied, item) is not None or (isinstance(times := exact_quotient(item, copied), int) and times):
         return item
     # An item of 0 then asks for a full result from an empty input, which fails unless a second size is 0 as well.
     empties_input = exact_quotient(math.prod(source), item) is not None
