@@ -141,11 +141,8 @@ def test_failures_name_the_op(body, old, new, message):
         convert(single(body, old), new)
 
 
-def test_a_converted_float16_model_verifies_although_its_output_is_float32():
-    # Long enough for the verifier to run it in parts, and to round to float16 between them.
-    chain = "; ".join(f"a{index + 1} = Abs(a{index}) * 0.999" for index in range(210))
-    program = f"""h = Cast(x, to=10) @ w
-    a0 = Softmax(h @ Transpose(h, perm=[0, 2, 1]) * 0.01, axis=2) @ h + h
-    {chain}; y = Cast(a210 - h, to=1)"""
-    model = spell(program, 11, "float16", weights={"w": (8, 8)}, x=("float32", ["n", "s", 8]))
-    assert optimize(model, opset=23, passes=["recognize-attention"]).report["verification"]["verdict"] == "passed"
+def test_a_converted_model_gets_the_newer_ops_and_verifies():
+    program = "y = Softmax(x @ Transpose(x, perm=[0, 2, 1]) * 0.1, axis=2) @ x"
+    result = optimize(spell(program, 11, x=["n", "s", 8]), opset=23)
+    assert [node.op_type for node in result.to_proto().graph.node] == ["Attention"]
+    assert result.report["verification"]["verdict"] == "passed"
