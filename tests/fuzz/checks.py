@@ -38,8 +38,7 @@ def judge(case, skip=()):
         stage, unstable = "mismatch", False
         tolerance = 5e-3 if _has_float16(case.model) else None
         for feeds, outputs in case.runs:
-            # The stated limit of recognize-attention: onnxruntime's Attention rejects empty inputs.
-            if "attention-from-softmax" in fired and any(array.size == 0 for array in feeds.values()):
+            if _is_past_a_stated_limit(fired, feeds, outputs):
                 continue
             for index, (expected, actual) in enumerate(zip(outputs, session.run(None, feeds), strict=True)):
                 try:
@@ -51,6 +50,14 @@ def judge(case, skip=()):
     except Exception as error:
         return Verdict(fired, f"{stage}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
     return Verdict(fired, unstable=unstable)
+
+
+def _is_past_a_stated_limit(fired, feeds, outputs):
+    """onnxruntime's Attention rejects empty inputs, and its LpNormalization gives 0 where a division gives NaN."""
+    if any("attention" in rule for rule in fired) and any(array.size == 0 for array in feeds.values()):
+        return True
+    floats = [array for array in outputs if isinstance(array, np.ndarray) and array.dtype.kind == "f"]
+    return "lp-normalization-from-norm" in fired and any(np.isnan(array).any() for array in floats)
 
 
 def _has_float16(model):

@@ -128,6 +128,7 @@ def runnable_case(model, rng):
     for attempt in range(7):
         try:
             feeds = _feeds(model, rng, attempt)
+            inferred(_with_sizes_of(feeds, model))
             runs.append((feeds, session.run(None, feeds)))
         except Exception:
             continue
@@ -144,6 +145,16 @@ def runnable_case(model, rng):
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return None
     return Case(model, runs)
+
+
+def _with_sizes_of(feeds, model):
+    """onnxruntime lets some wrong sizes pass, and then returns memory that it never wrote."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    for info in model.graph.input:
+        if info.name in feeds:
+            for dim, size in zip(info.type.tensor_type.shape.dim, feeds[info.name].shape, strict=True):
+                dim.dim_value = size
+    return model
 
 
 def _declare(info, arrays):

@@ -189,13 +189,16 @@ def use_ir_version_3(b):
             b.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
 
 
-def _take_body(b):
+def _take_body(b, keep_shapes=False):
     """Move all nodes into a subgraph, whose names may return in the outer graph after it."""
     outputs = list(inferred(b.model).graph.output)
     made = {name for node in b.graph.node for name in node.output}
     need(outputs and all(info.name in made and info.type.HasField("tensor_type") for info in outputs))
     for info in outputs:
-        info.type.tensor_type.ClearField("shape")
+        if keep_shapes:
+            need(info.name in b.values and all(isinstance(size, int) for size in b.values[info.name].shape))
+        else:
+            info.type.tensor_type.ClearField("shape")
     weights = _take_private_weights(b.graph) if b.chance(0.5) else []
     body = helper.make_graph(b.graph.node, b.fresh("body"), [], outputs, weights)
     del b.graph.node[:], b.graph.output[:]
@@ -228,7 +231,8 @@ def wrap_in_if(b):
 def wrap_in_loop(b):
     """The results become scan outputs, and one input becomes a carried value."""
     source = b.choice([b.values[info.name] for info in b.graph.input if info.name in b.values])
-    body = _take_body(b)
+    trips = b.choice([0, 1, 1, 1, 2, 3])
+    body = _take_body(b, keep_shapes=trips == 0)  # only a declaration gives an empty scan output its shape
     count, go, state, again, updated = (b.fresh(stem) for stem in ("i", "go", "state", "again", "next"))
     rename(body, lambda name: state if name == source.name else name)
     dtype = helper.np_dtype_to_tensor_dtype(source.dtype)
@@ -240,7 +244,7 @@ def wrap_in_loop(b):
     body.node.append(helper.make_node(b.choice(["Identity", "Neg"]), [state], [updated]))
     body.output.insert(0, info(updated, dtype, None))
     body.output.insert(0, info(again, TensorProto.BOOL, []))
-    limits = b.constant(b.choice([1, 1, 1, 2, 3, 0])), b.constant(True, bool) if b.chance(0.7) else ""
+    limits = b.constant(trips), b.constant(True, bool) if b.chance(0.7) else ""
     results = b.op("Loop", *limits, source, outputs=len(body.output) - 1, body=body)
     _expose_results(b, body, results[::-1])
 

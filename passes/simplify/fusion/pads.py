@@ -3,9 +3,10 @@
 import math
 
 from optimizer.graph import Node
-from optimizer.graph.operands import operand
+from optimizer.graph.operands import known_shape, operand
 from optimizer.graph.windows import Window, window_attributes, windows_of
 from optimizer.rewrite import Patch, require, rule
+from optimizer.shapes.floors import ordered
 from passes.simplify.facts import pads_of
 
 
@@ -38,6 +39,10 @@ def fuse_pad(node: Node) -> Patch | None:
     require(
         node.op == "Conv" or all(map(_suits_a_pool, wider)), "a window could then hold padding alone, or overhang it"
     )
+    if node.op != "Conv":  # a pool fails on an empty input, but not on one that was padded
+        sizes = zip(known_shape(pad.input(0))[2:], pads[2:], strict=True)
+        is_filled = all(ordered(node.graph, 1, size) for size, amounts in sizes if any(amounts))
+        require(is_filled, "the Pad's input may be empty; pass --input-shape")
     patch = Patch(node)
     return patch.replace_node(node, patch.copy(node, [pad.input(0), *node.inputs[1:]], **attributes))
 

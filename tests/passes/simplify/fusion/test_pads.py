@@ -53,3 +53,8 @@ def test_refusals(pad, reader, reason):
 
 def test_an_empty_input_keeps_its_pad():
     check_refused(graph("float[1,1,0] x", "p = Pad(x, [0,0,1,0,0,1]) y = Conv(p, w)", w=(1, 1, 2)), PASS, "empty")
+
+
+def test_a_pool_keeps_its_pad_where_the_input_may_be_empty():
+    model = graph("float[1,1,T] x", "p = Pad(x, [0,0,1,0,0,1]) y = AveragePool<kernel_shape=[2]>(p)")
+    check_refused(model, PASS, "may be empty")
