@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from cli import options
-from cli.terminal import progress, show, show_error
+from cli.terminal import progress, show, show_error, show_verbatim
 from optimizer.errors import LimitError, OptError
 
 
@@ -66,7 +66,7 @@ def inspect(model: str, strict: bool, as_json: bool, **settings: Any) -> None:
 
     facts = api.inspect(model, **settings)
     if as_json:
-        click.echo(json.dumps(facts, indent=1))
+        show_verbatim(json.dumps(facts, indent=1) + "\n")
     else:
         show_inspection(facts)
     if strict and facts["violations"]:
@@ -112,7 +112,7 @@ def passes(name: str | None, markdown: bool) -> None:
     from cli import reference
 
     if markdown:
-        click.echo(reference.markdown_reference(), nl=False)
+        show_verbatim(reference.markdown_reference())
     elif name:
         reference.show_pass(name)
     else:

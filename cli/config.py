@@ -1,5 +1,6 @@
 """Defaults for the options, from `[tool.opt]` in pyproject.toml or from `--config`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,13 @@ def apply_config(context: click.Context, parameter: click.Parameter, given: str 
         for spelling in (*option.opts, *option.secondary_opts, option.name or "")
     }
     context.default_map = {}
+    keys: dict[click.Option, str] = {}
     for key, setting in table.items():
         if _key(key) not in options:
             raise UsageError(f"{path}: {unknown_name('key', key, options)}")
         option, negated = options[_key(key)]
+        if (earlier := keys.setdefault(option, key)) != key:
+            raise UsageError(f"{path}: the keys '{earlier}' and '{key}' set the same option; keep one")
         try:
             converted = option.type_cast_value(context, _as_arguments(option, setting, path.parent))
         except click.BadParameter as error:
@@ -84,9 +88,10 @@ def _as_arguments(option: click.Option, setting: object, folder: Path) -> list[s
 
 def _relative_to(folder: Path, option: click.Option, text: str) -> str:
     """Paths in a file of settings start at that file's folder."""
-    if not (isinstance(option.type, click.Path) or (option.name == "target" and (folder / text).is_file())):
+    is_profile = option.name == "target" and (text.endswith(".toml") or (folder / text).is_file())
+    if not (text and (is_profile or isinstance(option.type, click.Path))):
         return text
     name, equals, path = (
         text.rpartition("=") if option.name == "input_data" and text.endswith(".npy") else ("", "", text)
     )
-    return f"{name}{equals}{folder / Path(path).expanduser()}{'/' * path.endswith('/')}"
+    return f"{name}{equals}{folder / os.path.expanduser(path)}{'/' * path.endswith('/')}"

@@ -1,6 +1,7 @@
 """The entry point. Nothing heavy is imported until a command runs, so that `--help` is instant."""
 
 import gc
+import os
 import signal
 import sys
 from typing import Any, NoReturn
@@ -11,7 +12,7 @@ from click.shell_completion import CompletionItem
 from cli.commands import compare, inspect, passes, plan
 from cli.optimize import optimize
 from cli.terminal import show_error
-from optimizer.errors import OptError
+from optimizer.errors import explained
 
 
 class _Context(click.Context):
@@ -41,12 +42,12 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except OptError as error:
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception as cause:
+            error = explained(cause)
             show_error(str(error))
             ctx.exit(error.exit_code)
-        except MemoryError:
-            show_error("out of memory")
-            ctx.exit(2)
         except KeyboardInterrupt:
             show_error("interrupted")
             ctx.exit(128 + signal.SIGINT)
@@ -61,6 +62,8 @@ def _terminate(number: int, frame: object) -> NoReturn:
 
 
 def main() -> None:
+    # A stream that the caller closed is None.
+    sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
     signal.signal(signal.SIGTERM, _terminate)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, _terminate)

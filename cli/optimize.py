@@ -2,7 +2,7 @@
 
 import gc
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -85,10 +85,19 @@ def optimize(
         prestart()
     from cli.reports import ReportFiles
     from cli.summary import show_batch, show_outcome
+    from optimizer.report import blank_report, failed
 
     with ExitStack() as resources:
-        files = ReportFiles(reports, [*models, output, settings["plan"]], resources)
-        outputs = [None] * len(models) if check else _output_paths(context, models, output, settings["plan"])
+        taken = [*models, output, settings["plan"]]
+        try:  # first, since it makes the output folder, in which the reports may go too
+            _refuse_mistyped_command(context, models[0])
+            outputs = [None] * len(models) if check else _output_paths(models, output, settings["plan"])
+        except UsageError as error:
+            with suppress(UsageError):
+                refused = [failed(blank_report(model), error) for model in models]
+                ReportFiles(reports, taken, resources).write_optimization(refused, error.exit_code)
+            raise
+        files = ReportFiles(reports, taken, resources)
         outcomes = []
         for model, destination in zip(models, outputs, strict=True):
             with progress(model, not quiet) as on_progress:
@@ -123,18 +132,17 @@ def _run(model: str, settings: dict[str, Any], timeline: bool) -> dict[str, Any]
         return error.report
 
 
-def _output_paths(context: click.Context, models: tuple[str, ...], output: str | None, plan: str | None) -> list[Any]:
-    _refuse_mistyped_command(context, models[0])
+def _output_paths(models: tuple[str, ...], output: str | None, plan: str | None) -> list[Any]:
     if plan and len(models) > 1:
         raise UsageError("--plan names one file, so it takes one model")
     paths = [
         Path(os.path.splitext(model)[0] + ".opt.onnx" if model.lower().endswith(".onnx") else f"{model}.opt.onnx")
         for model in models
     ]
-    if output is not None and len(models) == 1 and not (output.endswith(("/", os.sep)) or Path(output).is_dir()):
+    if output is not None and len(models) == 1 and not (output.endswith(("/", os.sep)) or os.path.isdir(output)):
         return [Path(output)]
     if output is not None:
-        if len(models) > 1 and output.lower().endswith(".onnx") and not Path(output).is_dir():
+        if len(models) > 1 and output.lower().endswith(".onnx") and not os.path.isdir(output):
             raise UsageError(f"with several models, --output must be a folder, not {output}")
         paths = [Path(output, path.name) for path in paths]
     sources: dict[str, str] = {}
@@ -153,4 +161,6 @@ def _output_paths(context: click.Context, models: tuple[str, ...], output: str |
 def _refuse_mistyped_command(context: click.Context, word: str) -> None:
     root = context.find_root().command
     if word.isalpha() and not os.path.lexists(word) and isinstance(root, click.Group):
+        if word in root.commands:
+            raise UsageError(f"a command comes before its options: write `opt {word} ...`")
         raise UsageError(f"there is no file '{word}', and it is an {unknown_name('command', word, root.commands)}")

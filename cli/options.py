@@ -1,5 +1,6 @@
 """Options that several commands share. Each is named after the API keyword that it sets."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,8 +10,17 @@ from cli.config import apply_config
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The API checks paths itself, and explains better; this type is here for shell completion.
-PATH = click.Path(readable=False)
+
+class _Path(click.Path):
+    """The API checks paths itself, and explains better. Shells leave the `~` of `--output=~/x` alone."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if value == "":
+            self.fail("the path is empty", param, ctx)
+        return os.path.expanduser(value)
+
+
+PATH = _Path()
 
 
 def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -46,6 +56,7 @@ target_options = _together(
     click.option(
         "--target",
         default="cpu",
+        type=os.path.expanduser,
         metavar="NAME|FILE.toml",
         shell_complete=_complete_targets,
         help="cpu (default), vpu, cldnn, gna, or your own profile.",

@@ -1,9 +1,11 @@
 """Writing to the terminal. Text from a model never reaches it as control codes."""
 
+import io
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import click
 
@@ -18,7 +20,20 @@ def printable(text: object) -> str:
 
 def show(*lines: str, err: bool = False) -> None:
     encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
-    click.echo("\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding), err=err)
+    text = "\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding)
+    with suppress(OSError):  # a log that cannot be written changes neither the work nor its exit code
+        show_verbatim(f"{text}\n", err)
+
+
+def show_verbatim(text: str, err: bool = False) -> None:
+    """A reader that has left, such as `head`, is no failure."""
+    try:
+        click.echo(text, nl=False, err=err)
+    except OSError as error:
+        with open(os.devnull, "w") as nowhere:  # or Python would fail again when it flushes at exit
+            os.dup2(nowhere.fileno(), (sys.stderr if err else sys.stdout).fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
 
 
 def show_error(message: str) -> None:
@@ -33,10 +48,9 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(*(Column(title, overflow="fold") for title in header), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
-    with console.capture() as capture:
-        console.print(table)
-    show(*(click.unstyle(line).rstrip() for line in capture.get().splitlines()))
+    text = io.StringIO()
+    Console(file=text, width=None if sys.stdout.isatty() else 10_000).print(table)
+    show(*(click.unstyle(line).rstrip() for line in text.getvalue().splitlines()))
 
 
 @contextmanager

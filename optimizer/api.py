@@ -8,10 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnx import ModelProto
-
 from optimizer import report as facts
-from optimizer.errors import OptError
+from optimizer.errors import OptError, explained
 from optimizer.io.load import ModelSource, load
 from optimizer.io.write import Staging
 from optimizer.job import Job, execute_plan
@@ -20,7 +18,7 @@ from optimizer.prepare import build_checked, edit_both, edit_interface, with_dec
 from optimizer.result import Result
 from optimizer.rewrite import Pass
 from optimizer.runtime.child import Runtime
-from optimizer.settings import Settings
+from optimizer.settings import Settings, refuse_model_name
 from optimizer.targets import load_target
 
 _EXIT_CODES = {"failed": 1, "inconclusive": 3}
@@ -97,6 +95,7 @@ def plan_with_facts(model: ModelSource, settings: Settings) -> tuple[dict[str, A
     with ExitStack() as resources:
         staging = None
         if settings.output is not None:
+            refuse_model_name(settings.output)
             loaded.refuse_overwriting(Path(settings.output))
             staging = resources.enter_context(Staging(Path(settings.output)))
         skeleton = edit_interface(loaded.skeleton, settings)
@@ -116,7 +115,7 @@ def plan_with_facts(model: ModelSource, settings: Settings) -> tuple[dict[str, A
 
 
 def _name(model: ModelSource) -> str | None:
-    return None if isinstance(model, ModelProto) else os.fspath(model)
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else None
 
 
 @contextmanager
@@ -124,5 +123,9 @@ def _attaching(report: facts.Report) -> Iterator[None]:
     try:
         yield
     except OptError as error:
-        error.report = report | {"exit_code": error.exit_code, "error": str(error)}
+        error.report = facts.failed(report, error)
         raise
+    except Exception as cause:
+        failure = explained(cause)
+        failure.report = facts.failed(report, failure)
+        raise failure from cause

@@ -40,6 +40,23 @@ class LimitError(OptError):
     exit_code = 4
 
 
+def explained(error: Exception) -> OptError:
+    """Any failure as one message. Left alone, it would exit 1, which means that the outputs differ."""
+    from traceback import extract_tb
+
+    if isinstance(error, OptError):
+        return error
+    if isinstance(error, MemoryError):
+        return OptError("out of memory")
+    if isinstance(error, OSError) and error.strerror:
+        return OptError(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
+    place = extract_tb(error.__traceback__)[-1]
+    return OptError(
+        f"unexpected {type(error).__name__} at {place.filename}:{place.lineno}: {error}. "
+        "If the model and the settings are valid, this is a fault in opt"
+    )
+
+
 class Refusal(Exception):
     """A pattern matched, but a condition of its rewrite cannot be proven. The node is left as it is."""
 

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from onnx import defs
+
 from optimizer import report as facts
 from optimizer.errors import InconclusiveError, LimitError, MismatchError, UsageError
 from optimizer.graph import Model
@@ -83,7 +85,7 @@ class Job:
                 self._execute(plan, model, verifier)
         if plan and plan_file:
             plan_file.write_json(plan.to_json())
-        for staged in filter(None, (model_file, plan_file)):
+        for staged in filter(None, (plan_file, model_file)):  # the model last, so that no failure follows it
             staged.commit()
         report["output"] = str(model_file.destination) if model_file else None
         return Result(report, plan, model_file.destination.absolute() if model_file else (skeleton, loaded))
@@ -107,8 +109,13 @@ class Job:
         return self._resources.enter_context(Verifier(reference, model, settings, self._settings.progress))
 
     def _rewrite(self, model: Model) -> tuple[Rewriter, Step | None]:
-        rewriter = Rewriter(model, self._target, self._runtime, self._skip, self._settings.progress)
-        steps, fitting = self._pipeline.steps, None
+        steps, fitting, skip, warnings = self._pipeline.steps, None, self._skip, []
+        if model.opset > (newest := defs.onnx_opset_version()):  # any op may mean something else there
+            skip |= {"fit-memory", *(step.definition.name for step in steps)}
+            warnings.append(
+                f"no pass ran: the model has opset {model.opset}, and the installed onnx knows up to {newest}"
+            )
+        rewriter = Rewriter(model, self._target, self._runtime, skip, self._settings.progress)
         try:
             self._pipeline.run(rewriter)
             if self._budget is not None:
@@ -120,7 +127,7 @@ class Job:
             self._report["passes"] = facts.describe_passes(steps)
             self._report["rewrites"] = facts.describe_rewrites(rewriter.log)
             self._report["hints"] = facts.hints(steps)
-            self._report["warnings"] = rewriter.faults
+            self._report["warnings"] = [*warnings, *rewriter.faults]
         return rewriter, fitting
 
     def _plan(self, model: Model) -> Plan | None:

@@ -20,10 +20,11 @@ def edit_interface(skeleton: Skeleton, settings: Settings) -> Skeleton:
 
         skeleton = freeze_initializers(skeleton)
     if settings.input_shapes or settings.dims:
-        from optimizer.edits.interface import required_input_names, set_input_shapes
+        from optimizer.edits.interface import refuse_false_freedom, required_input_names, set_input_shapes
 
         shapes = parse_shapes(settings.input_shapes, required_input_names(skeleton.proto.graph), "--input-shape")
-        skeleton = set_input_shapes(skeleton, shapes, parse_dims(settings.dims))
+        original, skeleton = skeleton, set_input_shapes(skeleton, shapes, parse_dims(settings.dims))
+        refuse_false_freedom(original, shapes)
     return skeleton
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from onnx import TypeProto, ValueInfoProto
 
+from optimizer.errors import OptError
 from optimizer.graph import Model
 from optimizer.graph.macs import graph_macs
 from optimizer.graph.tensor import dtype_name
@@ -44,6 +45,10 @@ def blank_report(model: str | None) -> Report:
 
 def blank_comparison(models: Sequence[str | None]) -> Report:
     return {"format": FORMAT, "models": list(models), "exit_code": 0, "error": None, "verification": _not_verified()}
+
+
+def failed(report: Report, error: OptError) -> Report:
+    return report | {"exit_code": error.exit_code, "error": str(error)}
 
 
 def _not_verified() -> Report:

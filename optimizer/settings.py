@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -56,20 +56,22 @@ class Settings(NamedTuple):
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Settings:
-        """Checks what can be checked without a model. One item may stand for a list of one."""
+        """Checks what can be checked without a model. One item may stand for a list of one, None for the default."""
         for key in keywords:
             if key not in cls._fields:
                 raise unknown_name("keyword", key, cls._fields)
-        listed = {
-            key: [item] if isinstance(item, str) or not isinstance(item, Sequence) else item
-            for key in _LISTS
-            if (item := keywords.get(key)) is not None
+        given: dict[str, Any] = {
+            key: _listed(item) if key in _LISTS else item for key, item in keywords.items() if item is not None
         }
-        settings = cls(**{**keywords, **listed})
+        settings = cls(**given)
         for name in ("rtol", "atol", "seed", "timeout"):
             number = getattr(settings, name)
             if number is not None and not (0 <= number < math.inf and (number or name != "timeout")):
                 raise UsageError(f"--{name} must be finite and {'positive' if name == 'timeout' else 'not negative'}")
+        if not isinstance(settings.plan, bool | None):
+            refuse_model_name(settings.plan)
+        if settings.failing_inputs is not None:
+            _check_failing_inputs(settings.failing_inputs, settings.input_data)
         return settings
 
     def state_pairs(self) -> list[tuple[str, str]]:
@@ -100,6 +102,23 @@ class Settings(NamedTuple):
             failure_path=Path(failing),
         )
         return settings if self.timeout is None else settings._replace(timeout=self.timeout)
+
+
+def refuse_model_name(plan: PathLike) -> None:
+    """`opt --plan a.onnx b.onnx` would otherwise replace a model with JSON."""
+    if Path(plan).suffix.lower() == ".onnx":
+        raise UsageError(f"cannot write a memory plan to {plan}, which is the name of a model; end it in .json")
+
+
+def _listed(item: Any) -> list[Any]:
+    return list(item) if isinstance(item, Iterable) and not isinstance(item, str | Mapping) else [item]
+
+
+def _check_failing_inputs(path: PathLike, input_data: Sequence[PathLike | Mapping[str, Array]]) -> None:
+    if os.path.isfile(path) and Path(path).suffix.lower() != ".npz":
+        raise UsageError(f"--failing-inputs: {path} is not a .npz file, and would be overwritten")
+    if os.path.realpath(path) in (os.path.realpath(each) for each in input_data if not isinstance(each, Mapping)):
+        raise UsageError(f"--failing-inputs: {path} is also given as --input-data, and would be overwritten")
 
 
 def _test_shapes(given: ShapeSettings, graph: GraphProto) -> dict[str, tuple[int, ...]]:

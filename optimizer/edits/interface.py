@@ -1,6 +1,8 @@
 """Changing the shapes of a model's inputs, and which initializers a caller may override."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 
 from onnx import GraphProto, ModelProto, TensorShapeProto, ValueInfoProto
 
@@ -8,6 +10,7 @@ from optimizer.errors import UsageError, unknown_name
 from optimizer.graph.from_proto import subgraph_protos
 from optimizer.graph.to_proto import Skeleton
 from optimizer.io.load import build_model
+from optimizer.shapes import find_contradiction
 
 Dimension = TensorShapeProto.Dimension
 _ANONYMOUS = ("", "?", "None", "-1")
@@ -65,6 +68,29 @@ def set_input_shapes(
             elif not dim.WhichOneof("value") and repr(inferred) in kept:
                 dim.dim_param = repr(inferred)
     return edited
+
+
+def refuse_false_freedom(skeleton: Skeleton, shapes: Mapping[str, Sequence[int | str | None]]) -> None:
+    """Refuse to declare fixed dimensions dynamic if the graph has their sizes built in, as a Reshape often does."""
+    declared = {info.name: [dim.dim_value for dim in _dims(info)] for info in skeleton.proto.graph.input}
+
+    def scaled(factor: float) -> dict[str, list[int | str | None]]:
+        return {
+            name: [
+                math.ceil(old * factor) if old > 0 and not isinstance(size, int) else size
+                for size, old in zip_longest(shape, declared[name], fillvalue=0)
+            ]
+            for name, shape in shapes.items()
+        }
+
+    # Smaller is tried too, since a table of positions may end at the size that was fixed.
+    trials = [trial for trial in (scaled(2), scaled(0.5)) if trial != scaled(1)]
+    contradictions = [find_contradiction(build_model(set_input_shapes(skeleton, trial))) for trial in trials]
+    if contradictions and all(contradictions):
+        raise UsageError(
+            "--input-shape: the graph has sizes built in, so they cannot be made dynamic; "
+            f"at twice the size, {contradictions[0]}"
+        )
 
 
 def check_rank(info: ValueInfoProto, shape: Sequence[object], option: str) -> None:

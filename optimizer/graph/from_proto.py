@@ -11,7 +11,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 from optimizer.errors import ModelError
 from optimizer.graph.blobs import BlobTable
 from optimizer.graph.ir import MARK_PREFIX, Graph, Model, Node, Value
-from optimizer.graph.schemas import may_have_subgraphs
+from optimizer.graph.schemas import attribute_types, may_have_subgraphs
 from optimizer.graph.tensor import Tensor
 
 M = TypeVar("M", bound=Message)
@@ -139,5 +139,5 @@ def _read_constant(node: Node) -> None:
     [(name, content)] = node.attrs.items()
     if isinstance(content, Tensor):
         node.output.hold(content)
-    elif name in _CONSTANT_DTYPES and not isinstance(content, AttributeProto):
+    elif name in _CONSTANT_DTYPES and node.proto.attribute[0].type == attribute_types("Constant", 13)[name]:
         node.output.hold(Tensor.from_array(np.array(content, _CONSTANT_DTYPES[name])))

@@ -3,11 +3,11 @@
 import math
 from functools import cache
 
-from onnx import TensorProto, defs
+from onnx import AttributeProto, ModelProto, TensorProto, defs
 
 from optimizer.errors import ModelError
 from optimizer.graph.ir import Model, Node
-from optimizer.graph.schemas import find_schema
+from optimizer.graph.schemas import attribute_types, find_schema
 from optimizer.graph.tensor import Tensor
 
 MAX_TENSOR_ELEMENTS = 1 << 40
@@ -15,14 +15,29 @@ _DTYPES = frozenset(TensorProto.DataType.values()) - {TensorProto.UNDEFINED}
 
 
 def validate(model: Model) -> None:
+    newest = defs.onnx_opset_version()
     for graph in model.graph.graphs():
         for value, stored in graph.initializers.items():
             if isinstance(stored, Tensor):
                 _check_tensor(value.name, stored)
         for node in graph.nodes:
-            _check_arity(node)
+            if model.opset < 1 and "::" not in node.op:
+                raise ModelError(f"node '{node.label}' is a standard op, but the model imports no opset for those")
+            if model.opset <= newest:  # what a later opset allows is not known
+                _check_arity(node)
+                _check_attributes(node)
             if node.op == "Constant" and node.output.const is not None:
                 _check_tensor(node.output.name, node.output.const)
+
+
+def check_text(model: ModelProto) -> None:
+    """Protobuf hands out bytes for text that is not UTF-8, and will not take them back."""
+    ports = (*model.graph.input, *model.graph.output)
+    dims = [dim for info in ports for dim in info.type.tensor_type.shape.dim]
+    for message in (model, model.graph, *model.opset_import, *dims):
+        for field, content in message.ListFields():
+            if isinstance(content, bytes):
+                raise ModelError(f"the text in {field.full_name} is not valid UTF-8: {content[:60]!r}")
 
 
 def check_tensor_header(tensor: TensorProto) -> None:
@@ -57,6 +72,26 @@ def _arity(op: str, opset: int) -> tuple[list[int], int, int, int] | None:
     single = defs.OpSchema.FormalParameterOption.Single
     required = [index for index, formal in enumerate(schema.inputs) if formal.option == single]
     return required, schema.min_input, schema.max_input, schema.min_output
+
+
+@cache
+def _required_attributes(op: str, opset: int) -> list[str]:
+    schema = find_schema(op, opset)
+    return [name for name, attribute in schema.attributes.items() if attribute.required] if schema else []
+
+
+def _check_attributes(node: Node) -> None:
+    expected = attribute_types(node.op, node.opset)
+    if not expected:
+        return
+    given = {attribute.name: attribute.type for attribute in node.proto.attribute}
+    for name, kind in given.items():
+        if expected.get(name, kind) != kind:
+            found, wanted = map(AttributeProto.AttributeType.Name, (kind, expected[name]))
+            raise ModelError(f"attribute '{name}' of node '{node.label}' is {found}, but {node.op} takes {wanted}")
+    for name in _required_attributes(node.op, node.opset):
+        if name not in given:
+            raise ModelError(f"node '{node.label}' lacks the attribute '{name}', which {node.op} requires")
 
 
 def _check_arity(node: Node) -> None:

@@ -17,7 +17,7 @@ from optimizer.graph.from_proto import model_from_proto
 from optimizer.graph.ir import Model
 from optimizer.graph.tensor import byte_size
 from optimizer.graph.to_proto import Skeleton
-from optimizer.graph.validate import check_tensor_header, validate
+from optimizer.graph.validate import check_tensor_header, check_text, validate
 from optimizer.io import wire
 from optimizer.io.external import ExternalFiles
 from optimizer.io.sniff import explain_unreadable
@@ -62,6 +62,8 @@ def load(source: ModelSource) -> Loaded:
                 "a ModelProto past 2 GB cannot be read; save it with external data and pass the path"
             ) from None
         return scan_bytes(serialized)
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
     path = Path(source)
     try:
         mode = path.stat().st_mode
@@ -105,6 +107,7 @@ def _scan(buffer: wire.Buffer, source: SourceFile | memoryview, path: Path | Non
         raise ModelError(explain_unreadable(buffer[:512], None))
     if proto.ir_version >= 3 and not proto.opset_import:
         raise ModelError("the model imports no opset; the file may be truncated")
+    check_text(proto)
     data_files = {file.path: file.size for file in scanner.external.files.values()}
     return Loaded(Skeleton(proto, scanner.blobs), path, tuple(data_files), len(buffer) + sum(data_files.values()))
 

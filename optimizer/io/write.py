@@ -8,14 +8,19 @@ import signal
 import tempfile
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from onnx import StringStringEntryProto
 
 from optimizer.errors import UsageError
 from optimizer.graph.to_proto import Skeleton
 from optimizer.io.layout import MAX_PROTOBUF_BYTES, external_pieces, inline_pieces, write_pieces
 from optimizer.io.load import Loaded
-from optimizer.io.wire import Piece, total_length
+from optimizer.io.wire import Piece, field_header, total_length
+
+_MAX_NEIGHBOUR_BYTES = 1 << 24
+"""A model whose weights are external is small, so larger files are not searched."""
 
 
 class Staging:
@@ -55,7 +60,8 @@ class Staging:
     def write_model(self, skeleton: Skeleton, source: Loaded) -> None:
         """Data is external if the source's was, or if it has to be."""
         source.refuse_overwriting(self.destination, but_model=True)
-        in_place = source.is_stored_at(self.destination)
+        # A link is replaced, not followed, so the file that it leads to lives on and needs its data.
+        in_place = source.is_stored_at(self.destination) and not self.destination.is_symlink()
         in_use = () if in_place or source.path is None else (*source.data_files, source.path.resolve())
         self._data_name = _data_name(self.destination, in_use)
         self._skeleton = skeleton
@@ -122,9 +128,27 @@ def stored_size(skeleton: Skeleton, source: Loaded, name: str) -> int:
 
 
 def _data_name(model: Path, in_use: Collection[Path]) -> str:
-    """MODEL.data, unless the input lives in a file of that name."""
+    """MODEL.data, unless the input or another model keeps its weights in a file of that name."""
     names = itertools.chain([f"{model.name}.data"], (f"{model.name}.{n}.data" for n in itertools.count(1)))
-    return next(name for name in names if model.with_name(name).resolve() not in in_use)
+    return next(
+        name for name in names if model.with_name(name).resolve() not in in_use and not _used_beside(model, name)
+    )
+
+
+def _used_beside(model: Path, data_name: str) -> bool:
+    """A model that was copied or renamed still names the data file that it was written with."""
+    if not model.with_name(data_name).exists():
+        return False
+    location = os.fsencode(data_name)
+    reference = field_header(StringStringEntryProto.VALUE_FIELD_NUMBER, len(location)) + location
+    replaced = model.parent.resolve() / model.name
+    for other in model.parent.glob("*.onnx*"):
+        with suppress(OSError):
+            if not other.is_file() or other.name == model.name or other.resolve() == replaced:
+                continue
+            if other.stat().st_size <= _MAX_NEIGHBOUR_BYTES and reference in other.read_bytes():
+                return True
+    return False
 
 
 @contextmanager
@@ -136,7 +160,8 @@ def _uninterrupted() -> Iterator[None]:
     received: list[int] = []
     handlers = {
         number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", None))
+        if number is not None
     }
     try:
         yield

@@ -38,7 +38,7 @@ def test_inspect(opt):
 def test_plan(opt):
     assert "executed" in opt("plan", "model.onnx").output
     assert json.loads(Path("model.plan.json").read_text())["tensors"]["scores"]["region"] == "output"
-    assert "model itself" in opt("plan", "model.onnx", "-o", "model.onnx", code=2).stderr
+    assert "name of a model" in opt("plan", "model.onnx", "-o", "model.onnx", code=2).stderr
     onnx.save(parse("g (float[N,3] x) => (float[N,3] y) { y = Relu(x) }"), "d.onnx")
     assert "--dim N=" in opt("plan", "d.onnx", code=2).stderr
 

@@ -31,6 +31,7 @@ def test_pyproject_sets_defaults_that_the_command_line_overrides(opt, folder, mo
         ("seed = 'abc'", "key 'seed'"),
         ("target = ['vpu']", "key 'target'"),
         ("strict = 'maybe'", "key 'strict'"),
+        ("verify = true\nno-verify = true", "the same option"),
         ("target = vpu", "not valid TOML"),
     ],
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 import pytest
 
+from optimizer import job
 from optimizer.rewrite import registry
 from tests.harness import assert_equivalent, parse
 
@@ -66,7 +67,9 @@ def test_explain_lists_each_rewrite(opt):
         (["-o", "missing/out.onnx"], "does not exist"),
         (["-o", "model.onnx/out.onnx"], "cannot write"),
         (["--report", "r.txt"], ".json, .md or .html"),
-        (["--plan", "model.onnx"], "the model itself"),
+        (["--plan", "other.onnx"], "the name of a model"),
+        (["--failing-inputs", "model.onnx"], "would be overwritten"),
+        (["--failing-inputs", "a.npz", "--input-data", "./a.npz"], "would be overwritten"),
         (["--input-shape", "imag:1,16,8,8"], "did you mean 'image'"),
         (["--input-shape", "1,16"], "4 dimensions"),
         (["--input-shape", "1,3,56,56"], "cannot run at the input shapes"),
@@ -132,3 +135,35 @@ def test_control_codes_in_names_do_not_reach_the_terminal(opt):
     onnx.save(model, "model.onnx")
     assert r"\x1b[2J[bold]conv\n" in opt("model.onnx", "-p", "split-conv-pool", "--explain", "--no-verify").output
     assert r"\x1b]0;[red]x" in opt("inspect", "model.onnx").output
+
+
+def test_an_option_before_a_command(opt):
+    assert "comes before its options" in opt("-q", "compare", "model.onnx", "model.onnx", code=2).stderr
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(MemoryError, "out of memory"), (KeyError, "unexpected KeyError")])
+def test_an_unforeseen_failure_is_reported_and_stops_no_other_model(opt, monkeypatch, fault, cause):
+    def load(path, real=job.load):
+        if path == "first.onnx":
+            raise fault
+        return real(path)
+
+    monkeypatch.setattr(job, "load", load)
+    [line] = opt("first.onnx", "model.onnx", "--no-verify", "--report", "r.json", code=2).stderr.splitlines()
+    assert cause in line
+    assert [each["exit_code"] for each in json.loads(Path("r.json").read_text())["models"]] == [2, 0]
+
+
+def test_a_report_may_go_into_the_new_output_folder_under_home(opt, folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder / "Zo\u00eb M"))
+    opt("model.onnx", "--no-verify", "--output=~/out/", "--report=~/out/r.md")
+    assert listing(folder / "Zo\u00eb M" / "out") == ["model.opt.onnx", "r.md"]
+
+
+def test_a_refused_output_is_reported(opt):
+    opt("model.onnx", "b.onnx", "-o", "one.onnx", "--report", "r.json", "--report", "r.html", code=2)
+    assert "must be a folder" in json.loads(Path("r.json").read_text())["models"][0]["error"]
+
+
+def test_an_unset_variable_is_no_path(opt):
+    assert "the path is empty" in opt("model.onnx", "-o", "", code=2).stderr

@@ -4,6 +4,7 @@ import pytest
 from examples.conv_pool import build
 from optimizer import MismatchError, UsageError, compare, optimize, plan
 from optimizer.rewrite import Pass, rule
+from tests.harness import parse
 from tests.wrong_pass import WRONG
 
 
@@ -42,3 +43,20 @@ def test_a_mistyped_keyword():
 
 def test_plans():
     assert plan(build()) == optimize(build(), [], plan=True, verify=False).plan
+
+
+def test_none_is_the_default_and_any_collection_is_a_list():
+    result = optimize(build(), iter(["split-conv-pool"]), skip={"split-conv-pool"}, state=None, seed=None, target=None)
+    assert result.to_proto() == build()
+
+
+def test_what_is_no_model_is_refused():
+    with pytest.raises(UsageError, match="not bytes"):
+        optimize(build().SerializeToString())
+
+
+def test_an_opset_from_the_future_is_not_rewritten():
+    model = parse("g (float[2] x) => (float[2] y) { i = Identity(x) y = Relu(i) }", opset=999)
+    result = optimize(model, verify=False)
+    assert result.to_proto() == model
+    assert "opset 999" in result.report["warnings"][0]

@@ -65,3 +65,9 @@ def test_a_default_is_no_constant_until_it_is_frozen():
     assert "--freeze-initializers" in kept.report["hints"][0]
     frozen = optimize(model, freeze_initializers=True).to_proto()
     assert ([info.name for info in frozen.graph.input], len(frozen.graph.node)) == (["x"], 1)
+
+
+def test_a_size_that_is_built_into_the_graph_cannot_be_made_dynamic():
+    model = parse("g (float[1,2,2] x) => (float[1,4] y) <int64[2] s = {1, 4}> { y = Reshape(x, s) }")
+    with pytest.raises(UsageError, match=r"cannot be made dynamic.*Reshape"):
+        optimize(model, input_shapes="batch,2,2")

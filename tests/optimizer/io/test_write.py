@@ -1,4 +1,6 @@
 import os
+import shutil
+import signal
 from pathlib import Path
 
 import onnx
@@ -64,3 +66,38 @@ def test_a_replaced_file_keeps_its_permissions():
     Path("out.onnx").touch(0o600)
     optimize(build(), verify=False).save("out.onnx")
     assert os.stat("out.onnx").st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("duplicate", [shutil.copy, os.link, os.rename])
+def test_the_data_of_a_model_beside_the_output_is_kept(duplicate):
+    save_external("m.onnx", "m.onnx.data")
+    duplicate("m.onnx", "backup.onnx")
+    save_external("other.onnx", "other.bin")
+    before = onnx.load("backup.onnx")
+    for _ in range(2):
+        optimize("other.onnx", "split-conv-pool", output="m.onnx", verify=False)
+    assert onnx.load("backup.onnx") == before
+    assert sorted(map(str, Path().glob("*.data"))) == ["m.onnx.1.data", "m.onnx.data"]
+    assert_equivalent(before, onnx.load("m.onnx"))
+
+
+def test_replacing_a_link_keeps_the_model_that_it_led_to():
+    save_external("v1", "m.onnx.data")
+    os.symlink("v1", "m.onnx")
+    before = Path("m.onnx.data").read_bytes()
+    optimize("m.onnx", "split-conv-pool", output="m.onnx", verify=False)
+    assert Path("m.onnx.data").read_bytes() == before
+    assert_equivalent(build(), onnx.load("m.onnx"))
+
+
+def test_a_hangup_between_the_renames_waits_for_the_last(monkeypatch):
+    save_external("m.onnx", "m.onnx.data")
+    rename = Path.replace
+    monkeypatch.setattr(Path, "replace", lambda *paths: (rename(*paths), signal.raise_signal(signal.SIGHUP)))
+    handler = signal.signal(signal.SIGHUP, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            optimize("m.onnx", "split-conv-pool", output="m.onnx", verify=False)
+    finally:
+        signal.signal(signal.SIGHUP, handler)
+    assert_equivalent(build(), onnx.load("m.onnx"))
