@@ -14,6 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -26,7 +27,7 @@ from onnx import ModelProto
 from benchmarks.corpus.feeds import feeds
 from benchmarks.fault_kinds import KINDS
 from optimizer import optimize
-from optimizer.errors import MismatchError, OptError
+from optimizer.errors import InconclusiveError, LimitError, MismatchError
 from optimizer.io.layout import to_model_proto
 from optimizer.rewrite import Patch, driver
 from optimizer.rewrite.apply import apply
@@ -104,10 +105,10 @@ def run_faulty_job(path: Path, settings: dict[str, Any], site: Site) -> tuple[Mo
         results.append(to_model_proto(result))
         return real(verifier, result, *rest)
 
-    with intercepting(spoil), mock.patch.object(Verifier, "check", check):
+    with intercepting(spoil), mock.patch.object(Verifier, "check", check), TemporaryDirectory() as folder:
         try:
-            optimize(path, failing_inputs=os.devnull, **settings)
-        except OptError as error:
+            optimize(path, failing_inputs=Path(folder, "inputs.npz"), **settings)
+        except (MismatchError, InconclusiveError, LimitError) as error:
             culprit = (error.report or {})["verification"].get("culprit") or {}
             return next(iter(results), None), isinstance(error, MismatchError), culprit.get("rewrite") == site.rewrite
     return results[0], False, False

@@ -11,13 +11,15 @@ from optimizer.graph import Model, Node, Value
 from optimizer.graph.tensor import onnx_dtype
 from optimizer.verify.assemble import header_for
 from optimizer.verify.baseline import Baseline, brief
-from optimizer.verify.closeness import LOCAL, Difference, Tolerance, holds_floats, is_all_nan, measure
+from optimizer.verify.closeness import END_TO_END, LOCAL, Difference, Tolerance, holds_floats, is_all_nan, measure
 from optimizer.verify.history import Claim
 from optimizer.verify.interpreter import Bench, Failure, Interpreter, UnloadableError
 from optimizer.verify.probes import Probe
 from optimizer.verify.wiring import Wiring, in_dependency_order, reads
 
 _ROUNDING: dict[int, float] = {TensorProto.FLOAT16: 2**-11, TensorProto.BFLOAT16: 2**-8, TensorProto.DOUBLE: 2**-52}
+_LEEWAY = END_TO_END.float32 / LOCAL.float32
+"""A difference that rounding is shown to cause may be as large as is allowed at the outputs."""
 _MAX_REGION = 64
 _FURTHER_PROBES = 12
 _LARGEST_ROUNDING_EFFECT = 0.01
@@ -54,10 +56,12 @@ class Audit:
         """The first of these claims that is wrong. With `strict`, a dropped op must not matter to tiny elements."""
         suspects = self._compare(indices, probe, strict=strict)
         for index, difference in sorted(suspects.items()):
-            if self._is_ill_conditioned(self.claims[index], probe, difference):
-                self.obstacles[index] = "rounding its inputs moves it as much as the rewrite does"
-            else:
+            if not self._is_ill_conditioned(self.claims[index], probe, difference):
                 return Mismatch(self.claims[index], probe, str(difference))
+            if difference.absolute <= difference.tolerance * _LEEWAY and difference.relative <= END_TO_END.float32:
+                self.errors[index] = max(self.errors.get(index, 0.0), difference.relative)
+            else:
+                self.obstacles[index] = "rounding its inputs moves it as much as the rewrite does"
         return None
 
     def settle(self, indices: Sequence[int], done: Probe | None = None) -> Mismatch | None:
@@ -158,7 +162,7 @@ class Audit:
         return span[1:]
 
     def _is_ill_conditioned(self, claim: Claim, probe: Probe, difference: Difference) -> bool:
-        """Whether these inputs are unfit to judge by. That never confirms the claim: other inputs have to."""
+        """Whether rounding what goes into the changed nodes moves the old value about as far as the new one is off."""
         is_gross = claim.rewrite is not None and difference.relative > _LARGEST_ROUNDING_EFFECT
         if difference.unlike or is_gross or not difference.tolerance:
             return False

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -187,7 +188,10 @@ class Baseline:
             self._keep_first([probe], 1)
 
     def _keep_first(self, probes: Iterable[Probe], most: int) -> bool:
+        deadline = time.monotonic() + self.settings.timeout
         for probe in itertools.islice(probes, most):
+            if time.monotonic() > deadline:
+                break
             try:
                 run = self._run(probe)
             except (CrashError, HangError):

@@ -96,12 +96,12 @@ class History:
 
         return [claim(old, new) for old, new in rewrite.replaced if not is_proven(old, new)]
 
-    def visible_in(self, outputs: Iterable[Value]) -> Callable[[Value], bool]:
-        """Tells whether a fault in a value would show in these outputs, or could not matter to any output."""
-        everything = [value for value in self.model.graph.sink.first_inputs if value]
-        matters = self._upstream(everything, lambda node: reads(node, self.anchors))
-        shows = self._upstream(outputs, self._transparent_inputs)
-        return lambda value: value.graph.owner is None and (value in shows or value not in matters)
+    def visible_in(self, telling: list[Value], others: list[Value]) -> Callable[[Value], bool]:
+        """Tells whether a fault in a value would show in the telling outputs, or could not matter to any output."""
+        matters = self._upstream(telling, lambda node: reads(node, self.anchors))
+        hides = self._upstream(others, lambda node: reads(node, self.anchors))
+        shows = self._upstream(telling, self._transparent_inputs)
+        return lambda value: not value.graph.owner and value not in hides and (value in shows or value not in matters)
 
     def _transparent_inputs(self, node: Node) -> list[Value]:
         """Branches may not be taken, and rounding or comparing hides small changes in a float."""

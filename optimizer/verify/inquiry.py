@@ -92,7 +92,8 @@ class Inquiry:
         if not self._claims:
             return []
         outputs = self._outputs
-        is_visible = self._history.visible_in(outputs[name] for name in self._baseline.telling_outputs)
+        telling = [outputs.pop(name) for name in dict.fromkeys(self._baseline.telling_outputs)]
+        is_visible = self._history.visible_in(telling, list(outputs.values()))
         return [index for index, claim in enumerate(self._claims) if not is_visible(claim.old)]
 
     def _deserves_a_closer_look(self, trials: list[Trial]) -> bool:

@@ -16,6 +16,8 @@ def relu_as(floor):
 
 BLIND = {
     "flat": "g (float[64] x) => (float[64] y) { a = Relu(x)  y = Sub(a, a) }",
+    "partly flat": """g (float[64] x) => (float[1] y, float[63] z) {
+        s = Constant<value_ints = [63, 1]>()  a = Relu(x)  z, b = Split(a, s)  y = Sub(b, b) }""",
     "saturated": """g (float[64] x) => (float[64] y) {
         k = Constant<value_float = 1e6>()  a = Relu(x)  b = Mul(a, k)  y = Softmax(b) }""",
     "all NaN": "g (float[64] x) => (float[64] y) { a = Relu(x)  z = Sub(a, a)  y = Div(z, z) }",
@@ -80,6 +82,13 @@ def test_chaos_excuses_no_wrong_rewrite():
 
 def test_chaos_does_not_override_a_tolerance_that_was_asked_for():
     assert verify(chaotic(), times(1 / 3), rtol=1e-3)["verdict"] == "failed"
+
+
+def test_cancellation_beyond_the_tolerance_confirms_nothing():
+    text = "g (float[256] x) => (float[256] y) { a = Tanh(x)  b = Add(a, big)  c = Sub(b, big)  y = Sub(c, c) }"
+    undo = one_rule("Sub", lambda patch, node: node.input(0).producer.input(0) if node.input(1).const else None)
+    assert_passed(verify(parse(text, big=np.float32(8)), undo), local=1)
+    assert verify(parse(text, big=np.float32(1e5)), undo)["verdict"] != "passed"
 
 
 def test_float16_is_judged_at_its_own_precision():
