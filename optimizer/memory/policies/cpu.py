@@ -83,11 +83,17 @@ class _Planner:
         blocks = ((*cell.span, self._size(cell)) for cell in dict.fromkeys(cells))
         load = Load(len(views.lifetimes.steps), blocks)
         # A cut first: if its result were in a Concat already, it could not be a view of its source.
-        waiting = sorted(self._nestings, key=lambda nesting: nesting[1][0].kind == "join")
+        # Only a join into a graph output goes before that, since it takes its parts out of the arena altogether.
+        waiting = sorted(self._nestings, key=lambda nesting: self._turn(nesting[1][0]))
         waiting = [(step, self._nest_some(step, edges, load, 0)) for step, edges in waiting]
         peak = load.peak()
         for step, edges in waiting:
             views.copies.update(dict.fromkeys(self._nest_some(step, edges, load, peak), _RAISES_PEAK))
+
+    def _turn(self, edge: Edge) -> int:
+        if edge.kind == "cut":
+            return 1
+        return 0 if self.cells[edge.whole].external == "output" else 2
 
     def _cell(self, value: Value) -> _Cell:
         cell = self.cells.get(value)
