@@ -3,8 +3,8 @@
 from itertools import dropwhile, takewhile
 
 from optimizer.graph import Node, Value
-from optimizer.graph.traits import GLOBAL_POOLS, REDUCTIONS
 from optimizer.sizes import format_size
+from passes.tiling.pooling import waits_for_pool
 from passes.tiling.timeline import Timeline
 
 
@@ -19,17 +19,13 @@ def describe_blocker(timeline: Timeline, stuck_at: int, least: int, max_tiles: i
 
     ahead = range(stuck_at, len(timeline.nodes))
     nodes = [timeline.nodes[p] for p in takewhile(is_over, dropwhile(lambda p: not is_over(p), ahead))]
-    nodes = nodes or [timeline.nodes[timeline.during.index(max(timeline.during))]]
+    nodes = nodes or [timeline.nodes[timeline.during.index(timeline.peak)]]
 
     def largest(node: Node) -> Value:
         return max((*node.reads(), *node.outputs), key=timeline.held)
 
     uncut = [node for node in nodes if not timeline.cuts(node) or timeline.why_uncut(node)]
-    pooled = [
-        node
-        for node in nodes
-        if node.op in GLOBAL_POOLS | REDUCTIONS and timeline.last_use[node.input()] > timeline.position[node]
-    ]
+    pooled = [node for node in nodes if waits_for_pool(timeline, node)]
     node = max((*uncut, *pooled), key=lambda node: timeline.held(largest(node)), default=None)
     if node is not None and timeline.held(largest(node)) * 4 >= least:
         if node in pooled:

@@ -92,7 +92,7 @@ class Builder:
         return self.op("Reshape", total, shape=[])
 
     def slice_after(self, token: Value, value: Value, axis: int, rows: Rows) -> Value:
-        """A slice that no runtime can take before `token` exists: a Pad that only crops, and so never uses its filler."""
+        """A slice that no runtime can take before `token` exists: a Pad that only crops, with the token as filler."""
         if self.opset < 11 or value.dtype not in _GATED_TYPES or value.const is not None:
             return self.slice(value, axis, rows)
         return self.pad(value, axis, -rows.start, rows.stop - fixed_shape(value)[axis], self._cast(token, value.dtype))

@@ -107,5 +107,7 @@ class Candidate:
         return sum(
             timeline.size(value)
             for value, cut in self.region.exits.items()
-            if value not in timeline.outputs or cut.axis is None or not is_outermost(value, cut.axis)
+            if value not in timeline.outputs
+            or cut.axis is None
+            or not (is_outermost(value, cut.axis) or timeline.is_joined_by_planes(value, cut.axis))
         )

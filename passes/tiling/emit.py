@@ -10,7 +10,7 @@ from optimizer.graph.operands import fixed_shape
 from optimizer.rewrite import Patch, require
 from passes.tiling.builder import Builder, Rows
 from passes.tiling.cut import Carry, Tile
-from passes.tiling.pieces import Pieces
+from passes.tiling.pieces import Pieces, PlanePieces
 from passes.tiling.region import Region
 from passes.tiling.steps import Step, asked_of, plan_steps
 
@@ -91,8 +91,13 @@ class _Emitter:
                 reach = cut.inputs.get(position)
                 if value in self._pieces and (reach is None or reach.axis != self._pieces[value].axis):
                     self._whole(value)
-            if cut.axis is not None:
-                self._pieces.update((value, Pieces(self._builder, cut.axis)) for value in node.outputs if value.name)
+            for value in node.outputs:
+                if cut.axis is not None and value.name:
+                    self._pieces[value] = (
+                        PlanePieces(self._builder, cut.axis, value)
+                        if region.timeline.is_joined_by_planes(value, cut.axis)
+                        else Pieces(self._builder, cut.axis)
+                    )
         for value in region.reads:
             if value in self._pieces:
                 self._pieces[value].wanted_bounds = _bounds(region, value, steps)

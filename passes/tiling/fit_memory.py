@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from optimizer.errors import Refusal
 from optimizer.graph import Graph
-from optimizer.memory.plan import dynamic_inputs
+from optimizer.memory.plan import dynamic_inputs, plan_memory
 from optimizer.rewrite import Context, Pass, Patch, graph_rule, option
+from optimizer.rewrite.apply import apply
 from optimizer.sizes import parse_size
 from passes.memory.schedule import find_better_orders
-from passes.tiling.blocker import describe_blocker
 from passes.tiling.emit import tile_graph
-from passes.tiling.fitting import Fitter, planned_peak
+from passes.tiling.fitting import Fitter, Trial, copy_model, moved_to
+from passes.tiling.pooling import recompute_for_pools
+from passes.tiling.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -34,23 +36,46 @@ def tile_to_budget(graph: Graph, context: Context[Options]) -> Iterator[Patch]:
     if any(node.mark == FIT_MEMORY.name for node in graph.nodes):
         figures["blocker"] = "the model is already tiled for a budget, so start from the original"
         return
-    peak = planned_peak(context.model, context.target, budget)
+    peak = _arena(context, budget)
     if peak > budget and (better := find_better_orders(context.model, context.target)):
         yield from (Patch(each, "reordered").reorder(nodes) for each, nodes in better[0].items())
-        peak = planned_peak(context.model, context.target, budget)
-    if peak <= budget:
-        return
-    fitter = Fitter(context.model, context.target, peak, context.options.max_tiles, context.options.gates)
-    trial = fitter.fit(budget)
-    if trial is None:
-        least = fitter.search.least_budget()
-        blocker = describe_blocker(fitter.search.timeline, fitter.search.stuck_at, least, context.options.max_tiles)
-        trial = fitter.smallest(least)
-        if trial.peak > budget:
-            figures["blocker"] = blocker
+        peak = _arena(context, budget)
+    if peak > budget:
+        yield from _tile(graph, context, budget, peak)
+
+
+def _arena(context: Context[Options], budget: int) -> int:
+    """The arena of the model as it is, or a bound on it that lies on the same side of the budget."""
+    quick = plan_memory(context.model, context.target, steps=0)
+    if quick.peak_bytes <= budget:
+        return quick.peak_bytes
+    return quick.lower_bound if quick.lower_bound > budget else plan_memory(context.model, context.target).peak_bytes
+
+
+def _tile(graph: Graph, context: Context[Options], budget: int, peak: int) -> Iterator[Patch]:
+    target, options = context.target, context.options
+    fitter = Fitter(context.model, target, peak, options.max_tiles, options.gates)
+    trial = fitter.best(budget)
+    worth_recomputing = trial.peak // 8
+    if trial.peak > budget and (better := _with_recomputed_pools(context, budget, trial, worth_recomputing)):
+        trial = better
+        yield from filter(None, [recompute_for_pools(Timeline(graph, target), worth_recomputing)])
+    if trial.peak > budget:
+        context.figures["blocker"] = trial.blocker
     if trial.tilings:
-        figures["regions"] = len(trial.tilings)
-        yield tile_graph(graph, trial.tilings, context.options.gates)
+        context.figures["regions"] = len(trial.tilings)
+        yield tile_graph(graph, moved_to(Timeline(graph, target), trial.tilings), options.gates)
+
+
+def _with_recomputed_pools(context: Context[Options], budget: int, rival: Trial, smallest: int) -> Trial | None:
+    copy, options = copy_model(context.model), context.options
+    patch = recompute_for_pools(Timeline(copy.graph, context.target), smallest)
+    if patch is None:
+        return None
+    apply(patch, FIT_MEMORY.name)
+    peak = plan_memory(copy, context.target, steps=0).peak_bytes
+    trial = Fitter(copy, context.target, peak, options.max_tiles, options.gates).best(budget)
+    return trial if trial.peak < rival.peak else None
 
 
 FIT_MEMORY = Pass(

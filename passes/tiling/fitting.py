@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
+from optimizer.errors import Refusal
 from optimizer.graph import Model
 from optimizer.graph.to_proto import model_to_skeleton
 from optimizer.io.load import build_model
-from optimizer.memory.plan import peak_activation_bytes, plan_memory
+from optimizer.memory.plan import plan_memory
 from optimizer.rewrite.apply import apply
 from optimizer.targets import Target
+from passes.tiling.blocker import describe_blocker
 from passes.tiling.emit import Tiling, tile_graph
 from passes.tiling.estimate import TRAFFIC_TIME_PER_BYTE, Estimate
 from passes.tiling.footprint import runtime_footprint
@@ -35,17 +37,12 @@ class Trial(NamedTuple):
     peak: int
     footprint: int
     tilings: Tilings
-
-
-def planned_peak(model: Model, target: Target, enough: int) -> int:
-    """The full planner never does worse than the quick one, so it is needed only if that gives more than `enough`."""
-    quick = peak_activation_bytes(model, target)
-    return quick if quick is not None and quick <= enough else plan_memory(model, target).peak_bytes
+    blocker: str = ""
 
 
 class Fitter:
     def __init__(self, model: Model, target: Target, peak: int, max_tiles: int, gates: bool) -> None:
-        self.search = Search(Timeline(model.graph, target), max_tiles)
+        self._search = Search(Timeline(model.graph, target), max_tiles)
         self._model = model
         self._target = target
         self._max_tiles = max_tiles
@@ -53,33 +50,39 @@ class Fitter:
         self._nodes_tried = 0
         self._untiled = Trial(peak, runtime_footprint(model.graph), ())
 
-    def fit(self, budget: int) -> Trial | None:
+    def best(self, budget: int) -> Trial:
+        """The fastest tilings that fit, or else those that come closest."""
+        return self._fit(budget) or self._smallest()
+
+    def _fit(self, budget: int) -> Trial | None:
         """Aim lower for as long as the planner finds the estimate too hopeful."""
         aim, tried = budget, set()
-        while len(tried) < _ATTEMPTS and aim and (tilings := self.search.fastest(aim)) is not None:
+        while len(tried) < _ATTEMPTS and aim and (tilings := self._search.fastest(aim)) is not None:
             if tilings in tried:
                 aim = aim * 19 // 20
                 continue
             tried.add(tilings)
-            trial = self._try(tilings, budget) if tilings else self._untiled
+            trial = self._try(tilings) if tilings else self._untiled
             if trial.peak <= budget:
                 return self._refined(trial, budget) if self._target.memory.policy == "cpu" else trial
             aim = min(aim * budget // trial.peak, aim * 49 // 50)
         return None
 
-    def smallest(self, least: int) -> Trial:
+    def _smallest(self) -> Trial:
         """The best of a few tilings around the least budget that the search expects to meet."""
+        least = self._search.least_budget()
+        blocker = describe_blocker(self._search.timeline, self._search.stuck_at, least, self._max_tiles)
         best, tried = self._untiled, set()
         for slack in _SLACKS:
             aim = int(least * slack)
-            if aim < best.peak and (tilings := self.search.fastest(aim)) and tilings not in tried:
+            if aim < best.peak and (tilings := self._search.fastest(aim)) and tilings not in tried:
                 tried.add(tilings)
-                best = min(best, self._try(tilings, 0), key=lambda trial: trial.peak)
-        return best
+                best = min(best, self._try(tilings), key=lambda trial: trial.peak)
+        return best._replace(blocker=blocker)
 
     def _refined(self, coarse: Trial, budget: int) -> Trial:
         """Tiles that just fit the plan can gain little in onnxruntime. Vary them for as long as that is cheap."""
-        timeline = self.search.timeline
+        timeline = self._search.timeline
         macs = sum(map(timeline.macs, timeline.nodes))
         work = macs + TRAFFIC_TIME_PER_BYTE * sum(timeline.size(v) for node in timeline.nodes for v in node.outputs)
         time_limit = _time(coarse.tilings) + _REFINEMENT_TIME * work
@@ -92,7 +95,7 @@ class Fitter:
                     continue
                 seen.add(tilings)
                 is_cheap = _time(tilings) <= time_limit and _extra_macs(tilings) <= EXTRA_MACS * macs
-                if is_cheap and (trial := self._try(tilings, budget)).peak <= budget:
+                if is_cheap and (trial := self._try(tilings)).peak <= budget:
                     trials.append(trial)
             lowest = min(trials, key=lambda trial: trial.footprint)
             if lowest.footprint > 0.95 * best.footprint:
@@ -108,7 +111,9 @@ class Fitter:
             yield finer
             if 8 * sum(len(each.recomputed) for each in finer) > sum(len(each.region.cuts) for each in finer):
                 yield tuple(Tiling(each.region, each.pitch) for each in finer)
-        if len(trial.tilings) > 1 and (tilings := self.search.fastest(trial.peak * 3 // 4)):
+        if len(trial.tilings) > 1 and (tilings := self._search.fastest(trial.peak * 3 // 4)):
+            added = [new for new in tilings if not any(new.region.overlaps(old.region) for old in trial.tilings)]
+            yield tuple(sorted((*trial.tilings, *added), key=lambda tiling: tiling.region.start))
             yield tilings
 
     def _excess(self, trial: Trial, peak: int) -> float:
@@ -128,12 +133,15 @@ class Fitter:
         pitch = min(nearby[:16], key=lambda each: (1 + plain.lead - 1e-9) % each / each, default=pitch)
         return Tiling(tiling.region, pitch, with_recomputation(plain, pitch).recomputed)
 
-    def _try(self, tilings: Tilings, enough: int) -> Trial:
-        copy = build_model(model_to_skeleton(self._model))
-        timeline = Timeline(copy.graph, self._target)
-        apply(tile_graph(copy.graph, [_moved(tiling, timeline) for tiling in tilings], self._gates), "trial")
+    def _try(self, tilings: Tilings) -> Trial:
+        """The greedy allocator's arena is quick to find, and the full planner never does worse."""
+        copy = copy_model(self._model)
+        try:
+            apply(tile_graph(copy.graph, moved_to(Timeline(copy.graph, self._target), tilings), self._gates), "trial")
+        except Refusal:  # the opset lacks something that these tiles need
+            return self._untiled
         self._nodes_tried += len(copy.graph.members)
-        return Trial(planned_peak(copy, self._target, enough), runtime_footprint(copy.graph), tilings)
+        return Trial(plan_memory(copy, self._target, steps=0).peak_bytes, runtime_footprint(copy.graph), tilings)
 
 
 def _time(tilings: Tilings) -> float:
@@ -144,8 +152,16 @@ def _extra_macs(tilings: Tilings) -> float:
     return sum(Estimate(region, recomputed).extra_macs(pitch) for region, pitch, recomputed in tilings)
 
 
-def _moved(tiling: Tiling, timeline: Timeline) -> Tiling:
-    """The same tiling in a copy of the graph."""
-    old = tiling.region
-    (region,) = regions_ending_at(timeline, old.stop, old.variant, [old.start])
-    return Tiling(region, tiling.pitch, frozenset(timeline.nodes[old.timeline.position[n]] for n in tiling.recomputed))
+def copy_model(model: Model) -> Model:
+    return build_model(model_to_skeleton(model))
+
+
+def moved_to(timeline: Timeline, tilings: Tilings) -> list[Tiling]:
+    """The same tilings in a copy of their graph, which may start with more Constant nodes, or fewer."""
+    moved = []
+    for old, pitch, recomputed in tilings:
+        shift = len(timeline.nodes) - len(old.timeline.nodes)
+        (region,) = regions_ending_at(timeline, old.stop + shift, old.variant, [old.start + shift])
+        copies = dict(zip(old.cuts, region.cuts, strict=True))
+        moved.append(Tiling(region, pitch, frozenset(copies[node] for node in recomputed)))
+    return moved

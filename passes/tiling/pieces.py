@@ -1,10 +1,12 @@
 """A tensor that exists only as pieces along one axis."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
 
 from optimizer.graph import Value
+from optimizer.graph.operands import fixed_shape
 from passes.tiling.builder import Builder, Rows
 
 
@@ -52,3 +54,22 @@ class Pieces:
             sizes = [after - before for before, after in pairwise([start, *inner, stop])]
             self._parts[index : index + 1] = self._builder.split(self._parts[index], self.axis, sizes)
             self._bounds[index + 1 : index + 1] = inner
+
+
+class PlanePieces(Pieces):
+    """A graph output. Its rows are not contiguous, but those of one plane are, so a planner can put them in place."""
+
+    def __init__(self, builder: Builder, axis: int, output: Value) -> None:
+        super().__init__(builder, axis)
+        self._shape = fixed_shape(output)
+        self._planes: list[list[Value]] = [[] for _ in range(math.prod(self._shape[:axis]))]
+
+    def append(self, part: Value, rows: Rows) -> None:
+        size, count = math.prod(fixed_shape(part)), len(self._planes)
+        strips = self._builder.split(self._builder.reshape(part, [size]), 0, [size // count] * count)
+        for plane, strip in zip(self._planes, strips, strict=True):
+            plane.append(strip)
+
+    def join(self) -> Value:
+        flat = self._builder.concat([strip for plane in self._planes for strip in plane], 0)
+        return self._builder.reshape(flat, list(self._shape))

@@ -42,6 +42,9 @@ class Region:
             if timeline.last_use.get(value, -1) >= stop
         }
 
+    def overlaps(self, other: "Region") -> bool:
+        return self.start < other.stop and other.start < self.stop
+
     def makes(self, value: Value) -> bool:
         return value.producer in self.cuts
 

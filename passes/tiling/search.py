@@ -36,7 +36,7 @@ class Search:
 
     def least_budget(self) -> int:
         """The smallest budget, to half a percent, for which there are tilings."""
-        low, high = 0, max(self.timeline.during, default=0)
+        low, high = 0, self.timeline.peak
         stuck_at = self.timeline.during.index(high) if high else 0
         while high - low > max(high // 200, 1):
             middle = (low + high) // 2 if low else high // 4

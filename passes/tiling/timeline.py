@@ -14,6 +14,8 @@ from optimizer.targets import Target
 from passes.tiling.cut import Cut
 from passes.tiling.cuts import cuts_of
 
+_MAX_PLANES = 32
+
 
 class Timeline:
     """A position stands for the moment before the node of that index."""
@@ -29,6 +31,7 @@ class Timeline:
         self._sizes: dict[Value, int] = {}
         self._macs: dict[Node, int] = {}
         self.before, self.during = self.loads(self.nodes, 0, self.last_use)
+        self.peak = max(self.during, default=0)
 
     def cuts(self, node: Node) -> list[Cut]:
         if node not in self._cuts:
@@ -55,9 +58,11 @@ class Timeline:
         outside = value.producer is None or value.const is not None or value in self.outputs
         return 0 if outside else self.size(value)
 
-    def alive_at(self, position: int) -> list[Value]:
-        made = (value for node in self.nodes[:position] for value in node.outputs)
-        return [value for value in made if self.last_use.get(value, -1) >= position and self.held(value)]
+    def is_joined_by_planes(self, value: Value, axis: int) -> bool:
+        """Rows of a large output with a few planes are copied to their place in each plane at once, and not kept."""
+        planes = math.prod(fixed_shape(value)[:axis])
+        is_large = 8 * self.size(value) >= self.peak
+        return value in self.outputs and len(value.uses) == 1 and 1 < planes <= _MAX_PLANES and is_large
 
     def loads(self, nodes: Sequence[Node], alive: int, last_use: dict[Value, int]) -> tuple[list[int], list[int]]:
         """The bytes that are alive before each node and after the last, and those that are alive during each."""

@@ -1,0 +1,68 @@
+"""Computing a tensor twice, so that it need not be kept while a global pool looks at all of it."""
+
+from optimizer.graph import Node, Value
+from optimizer.graph.traits import GLOBAL_POOLS, REDUCTIONS
+from optimizer.rewrite import Patch
+from passes.tiling.timeline import Timeline
+
+_EXTRA_MACS = 0.025
+_MAX_NODES = 8
+
+
+def waits_for_pool(timeline: Timeline, node: Node) -> bool:
+    """Whether the node reduces a tensor that is read again afterwards, as in a squeeze-and-excitation block."""
+    return node.op in GLOBAL_POOLS | REDUCTIONS and timeline.last_use[node.input()] > timeline.position[node]
+
+
+def recompute_for_pools(timeline: Timeline, smallest: int) -> Patch | None:
+    """Give each pool its own copy of the cheap nodes that widen a narrow tensor to more than `smallest` bytes."""
+    pools = [
+        node for node in timeline.nodes if waits_for_pool(timeline, node) and timeline.held(node.input()) > smallest
+    ]
+    allowance = _EXTRA_MACS * sum(map(timeline.macs, timeline.nodes))
+    chains: dict[Node, list[Node]] = {}
+    for pool in sorted(pools, key=lambda pool: -timeline.held(pool.input())):
+        chain = _widening_chain(timeline, pool.input())
+        is_first_reader = min(pool.input().readers, key=timeline.position.__getitem__) is pool
+        if chain and is_first_reader and (macs := sum(map(timeline.macs, chain))) <= allowance:
+            chains[pool] = chain
+            allowance -= macs
+    if not chains:
+        return None
+    patch = Patch(timeline.nodes[0].graph, f"recomputed the inputs of {len(chains)} global pools")
+    postponed = {pool.input(): chain for pool, chain in chains.items()}
+    moved = {node for chain in chains.values() for node in chain}
+    order: list[Node] = []
+    for node in timeline.nodes:
+        made_before = len(patch.nodes)
+        if node in chains:
+            patch.replace(node.output, _copy_chain(patch, [*chains[node], node]))
+        elif node not in moved:
+            for value in node.reads():
+                if value in postponed:
+                    patch.replace(value, _copy_chain(patch, postponed.pop(value)))
+        order += [*patch.nodes[made_before:], node]
+    return patch.reorder(order)
+
+
+def _widening_chain(timeline: Timeline, result: Value) -> list[Node]:
+    """The nodes that make `result` from one tensor of at most half its size, and that serve nothing else."""
+    chain: list[Node] = []
+    pending = {result}
+    while len(chain) < _MAX_NODES and all(value.producer for value in pending):
+        node = max((value.producer for value in pending if value.producer), key=timeline.position.__getitem__)
+        is_private = not chain or all(reader in chain for reader in node.output.readers)
+        if not timeline.cuts(node) or len(node.outputs) > 1 or not is_private:
+            break
+        chain.insert(0, node)
+        pending = (pending - {node.output}) | {value for value in node.reads() if value.const is None}
+        if 2 * sum(map(timeline.held, pending)) <= timeline.size(result):
+            return chain
+    return []
+
+
+def _copy_chain(patch: Patch, chain: list[Node]) -> Value:
+    copies = dict(patch.replacements)
+    for node in chain:
+        copies[node.output] = patch.copy(node, [value and copies.get(value, value) for value in node.inputs]).output
+    return copies[chain[-1].output]
