@@ -29,7 +29,7 @@ def model_from_proto(proto: ModelProto, blobs: BlobTable) -> Model:
     model = Model(without(proto, "graph"), blobs)
     model.graph = graph_from_proto(proto.graph, model, None, {})
     for graph in model.graph.graphs():  # sorting finds cycles
-        model.value_names.taken.update(graph.value_infos)
+        model.value_names.register(graph.value_infos.keys() - {value.name for value in graph.values()})
     return model
 
 
@@ -41,7 +41,8 @@ def graph_from_proto(proto: GraphProto, model: Model, owner: Node | None, outer:
         node = _declare_node(node_proto, graph, local)
         node.position = position
         graph.members[node] = None
-    model.value_names.taken.update(local)
+    model.value_names.register(local)
+    model.node_names.register([node.name for node in graph.members])
 
     for node in graph.members:
         names = node.proto.input
@@ -119,7 +120,6 @@ def _declare_node(proto: NodeProto, graph: Graph, local: dict[str, Value]) -> No
     if not (isinstance(node.op, str) and isinstance(node.name, str) and isinstance(proto.doc_string, str)):
         raise ModelError(f"the node {node.name!r} holds text that is not valid UTF-8")
     node.outputs = [_define(name, graph, local, node) for name in proto.output]
-    graph.model.node_names.taken.add(node.name)
     if MARK_PREFIX in proto.doc_string:
         graph.model.has_marks = True
     return node

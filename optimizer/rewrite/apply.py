@@ -239,6 +239,12 @@ def _name(patch: Patch, redirections: list[_Redirection], added: list[Node], con
             if lives_on:
                 old.name = model.value_names.fresh(old.name)
     for node in added:
-        node.name = model.node_names.fresh(node.name or f"{stem}@{node.op}")
+        if node not in patch.inlined:
+            node.name = model.node_names.fresh(node.name or f"{stem}@{node.op}")
+        elif node.name:
+            node.name = model.node_names.carry_out(node.name)
     for value in unnamed:
-        value.name = model.value_names.fresh(f"{value.producer.name}_out" if value.producer else f"{stem}@const")
+        if value in patch.inlined:
+            value.name = model.value_names.carry_out(patch.inlined[value])
+        else:
+            value.name = model.value_names.fresh(f"{value.producer.name}_out" if value.producer else f"{stem}@const")

@@ -38,6 +38,8 @@ class Patch:
         self.replacements: dict[Value, Value] = {}
         self.rewirings: list[tuple[Value, Value, list[tuple[Node, int]]]] = []
         self.copied: set[Node] = set()
+        self.inlined: dict[Node | Value, str] = {}
+        """The names that new nodes and values had in their subgraph."""
         self.unused: list[Node | Value] = []
         self.order: Sequence[Node] | None = None
         self.header_edits: list[Callable[[ModelProto], None]] = []
@@ -95,10 +97,13 @@ class Patch:
             if not isinstance(stored, Tensor):
                 raise Refusal("its subgraph has a sparse initializer")
             if value not in copies:
-                copies[value] = self.constant(stored)
+                copies[value] = constant = self.constant(stored)
+                self.inlined[constant] = value.name
         for source in body.nodes:
             node = self._copy(source, [value and copies.get(value, value) for value in source.inputs], "", {}, copies)
             copies.update(zip(source.outputs, node.outputs, strict=True))
+            self.inlined[node] = node.name
+            self.inlined.update((new, old.name) for old, new in zip(source.outputs, node.outputs, strict=True))
         return [copies.get(value) or value for value in body.outputs]
 
     def mark(self, node: Node | Value, role: str) -> None:

@@ -14,11 +14,10 @@ from optimizer.graph.schemas import find_schema
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, graph_rule, option, require
 from optimizer.sizes import format_size
 from passes.simplify.folding.budget import budget_of
-from passes.simplify.folding.regions import node_bytes
 from passes.simplify.functions import FunctionKey, callee_key, function_key, nested_protos, without_unused_imports
 
 _Functions = Mapping[FunctionKey, FunctionProto]
-_NAME_BYTES = 12  # the suffix of a generated name
+_SUFFIX_BYTES = 4  # what makes the name in another copy unique
 
 
 @dataclass(frozen=True)
@@ -76,18 +75,26 @@ def _growth(calls: list[Node], functions: _Functions, model: Model) -> tuple[int
         raise Refusal(f"the function '{error.args[1][0][1]}' calls itself") from None
     copies = Counter(callee_key(call.proto) for call in calls)
     sites = copies.copy()
-    growth = -sum(map(node_bytes, calls))
-    name_bytes = max(len(call.label) for call in calls) + _NAME_BYTES
+    growth = 0
+    longest = max((len(value.name) for call in calls for value in call.reads()), default=0)
+    settings = max(sum(each.ByteSize() + _blob_bytes(each.t, model) for each in call.proto.attribute) for call in calls)
     for key in callers_first:
         if copies[key]:
             for callee in callees[key]:
                 copies[callee] += copies[key]
                 sites[callee] += 1
-            body = [node for node in functions[key].node if callee_key(node) not in functions]
-            names = sum(1 + len(node.input) + len(node.output) for node in body)
-            content = sum(len(node.op_type) + each.ByteSize() for node in body for each in node.attribute)
-            blobs = sum(_blob_bytes(each.t, model) for node in nested_protos(functions[key]) for each in node.attribute)
-            growth += copies[key] * (names * name_bytes + content + blobs) - functions[key].ByteSize() - blobs
+            function = functions[key]
+            nodes = list(nested_protos(function))
+            names = [
+                name for node in nodes if callee_key(node) not in functions for name in (*node.input, *node.output)
+            ]
+            formals = set(function.input)
+            renaming = sum(longest if name in formals else _SUFFIX_BYTES for name in names)
+            attributes = [each for node in nodes for each in node.attribute]
+            bound = settings * sum(bool(each.ref_attr_name) for each in attributes)
+            stored = sum(node.ByteSize() for node in function.node if callee_key(node) not in functions)
+            stored += sum(_blob_bytes(each.t, model) for each in attributes)
+            growth += (copies[key] - 1) * (stored + renaming) + copies[key] * bound
     return growth, sites
 
 

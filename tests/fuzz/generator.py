@@ -183,14 +183,15 @@ def _feeds(model, rng, attempt):
     defaults = {tensor.name: tensor for tensor in model.graph.initializer}
     sizes, feeds, common = {}, {}, rng.choice([1, 2, 4, 6, 8])
 
+    # onnxruntime's GatherND does not check its indices against an empty tensor.
+    may_be_empty = attempt == 2 and b"GatherND" not in model.SerializeToString()
+
     def size_of(dim):
         if dim.HasField("dim_value"):
             return dim.dim_value
         known = re.search(r"_was(\d+)$", dim.dim_param)
         size = (
-            (int(known[1]) if known else common)
-            if attempt % 2
-            else rng.choice([1, 2, 3, 4, 5, 7] + [0] * (attempt == 2))
+            (int(known[1]) if known else common) if attempt % 2 else rng.choice([1, 2, 3, 4, 5, 7] + [0] * may_be_empty)
         )
         return sizes.setdefault(dim.dim_param, size) if dim.dim_param else size
 

@@ -34,6 +34,12 @@ def test_names_in_a_branch_may_return_later():
     check(graph(body, yes=True), PASS, ["Neg", "Relu", "Exp", "Add"])
 
 
+def test_a_branch_keeps_its_names_unless_another_graph_has_them():
+    first, second = (branches(f"n = Neg(x) {own} = Abs(n) p = Exp({own})", "q = Abs(x)") for own in ("u", "v"))
+    outcome = check(graph(f"a = If (yes) {first} b = If (yes) {second} y = Add(a, b)", yes=True), PASS)
+    assert [node.output[0] for node in outcome.model.graph.node] == ["n_1", "u", "a", "n_2", "v", "b", "y"]
+
+
 def test_equal_branches():
     check(graph(f"y = If (c) {branches('a = Neg(x) p = Add(a, x)', 'b = Neg(x) q = Add(x, b)')}"), PASS, ["Neg", "Add"])
 

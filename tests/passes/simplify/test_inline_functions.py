@@ -85,5 +85,11 @@ def test_calls_that_would_bloat_the_file_stay():
     assert "max-growth" in outcome.reasons[0]
 
 
+def test_a_long_function_that_is_called_once_does_not_grow_the_file():
+    chain = " ".join(f"v{i + 1} = Tanh(v{i})" for i in range(1000))
+    before = model("y = f.F(x)", f"F (v0) => (v1000) {{ {chain} }}")
+    assert check(before, PASS, ["Tanh"] * 1000).model.ByteSize() < before.ByteSize()
+
+
 def test_more_growth_can_be_allowed():
     check(doubling(7), "inline-functions:max-growth=1MB", ["Tanh"] * 128)
