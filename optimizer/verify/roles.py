@@ -27,6 +27,9 @@ _SIZE_OPERANDS = {
     "TopK": (1,),
     "Upsample": (1,),
 }
+_WORD_LISTS = ("cats_strings", "keys_strings", "pool_strings", "string_vocabulary")
+_NUMBER_LISTS = ("cats_int64s", "keys_int64s", "pool_int64s", "int64_vocabulary")
+_FEATURE_MOVERS = frozenset(("ArrayFeatureExtractor", "StringNormalizer", "StringSplit", "Tokenizer"))
 _BUILT_IN_THRESHOLDS = {"HardSigmoid": 3.0, "HardSwish": 3.0}
 _LARGEST_THRESHOLD = 1e6
 _MAX_CHOICES = 1024
@@ -40,6 +43,10 @@ class Role:
     """The sizes of the sequences whose lengths it gives."""
     choices: list[float] = field(default_factory=list)
     """The constants that it is compared with."""
+    words: list[str] = field(default_factory=list)
+    """The strings that the encoders which read it know."""
+    categories: list[int] = field(default_factory=list)
+    """The integers that they know."""
     is_mask: bool = False
     is_divisor: bool = False
     sets_sizes: bool = False
@@ -62,12 +69,15 @@ def _follow(source: Value, role: Role) -> None:
             _note_use(node, index, role)
             if node.op == "Cast" and is_integer and (is_float(node.attr("to")) or node.attr("to") == TensorProto.BOOL):
                 role.is_mask = True
-            if (node.op in _MOVERS and index == 0) or (node.op in _MIXERS and is_integer):
+            moves = node.op in _MOVERS or node.proto.op_type in _FEATURE_MOVERS
+            if (moves and index == 0) or (node.op in _MIXERS and is_integer):
                 reached += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
 
 
 def _note_use(node: Node, index: int, role: Role) -> None:
+    role.words += [word for name in _WORD_LISTS for word in node.attrs.get(name, ())[:_MAX_CHOICES]]
+    role.categories += [number for name in _NUMBER_LISTS for number in node.attrs.get(name, ())[:_MAX_CHOICES]]
     if node.op in _INDEXERS and index == 1:
         role.limits.append(_dim(node.input(0), node.attr("axis", 0)))
     elif node.op in ("GatherND", "ScatterND") and index == 1:

@@ -115,7 +115,8 @@ def _same_setting(first: Any, second: Any) -> bool:
     if isinstance(first, Graph) and isinstance(second, Graph):
         return len(first.inputs) == len(second.inputs)
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-        return bool(first == second)
+        # A NaN, such as the value that an Imputer replaces, is not equal to itself.
+        return bool(first == second) or (isinstance(first, float | tuple) and repr(first) == repr(second))
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     if first.blob and second.blob:

@@ -34,7 +34,9 @@ class Source(NamedTuple):
 
     def draw(self, dtype: int, shape: tuple[int, ...], role: Role) -> Array:
         if dtype == TensorProto.STRING:
-            values = self.rng.choice(_WORDS, shape)
+            values = self.rng.choice([*role.words, *(_WORDS if self.style == "fine" else ())] or _WORDS, shape)
+        elif role.categories and self.style != "fine":
+            values = self.rng.choice(role.categories, shape)
         elif dtype == TensorProto.BOOL:
             values = self._mask(shape) if math.prod(shape) > 1 else np.full(shape, self.turn % 2 == 0)
         elif is_float(dtype):

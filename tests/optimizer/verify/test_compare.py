@@ -85,3 +85,12 @@ def test_a_default_that_became_a_constant_is_only_noted():
     first = parse("g (float[64] x, float[64] w) => (float[64] y) { y = Mul(x, w) }", w=weight)
     comparison = compare(first, parse("g (float[64] x) => (float[64] y) { y = Mul(x, w) }", w=weight))
     assert comparison and comparison.report["verification"]["interface"]
+
+
+def test_a_nan_attribute_equals_itself():
+    imputer = "i = ai.onnx.ml.Imputer<imputed_value_floats = [1.0], replaced_value_float = nan>(x)"
+    first, second = (model(f"{imputer}  {rest}") for rest in ("c = my.Op(i)  y = Identity(c)", "y = my.Op(i)"))
+    for each in (first, second):
+        each.opset_import.add(domain="ai.onnx.ml", version=2)
+        each.opset_import.add(domain="my", version=1)
+    assert compare(first, second).verdict == "passed"

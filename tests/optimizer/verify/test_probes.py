@@ -123,3 +123,14 @@ def test_a_library_that_does_not_load_is_refused(tmp_path):
     library.write_text("text")
     with pytest.raises(UsageError, match="--custom-op-library"):
         found(TWO, custom_op_libraries=[library])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "categories", "known"),
+    [("string", 'cats_strings = ["red", "blue"]', {"red", "blue"}), ("int64", "cats_int64s = [100, 200]", {100, 200})],
+)
+def test_categories_are_those_that_the_encoder_knows(dtype, categories, known):
+    model = parse(f"""g ({dtype}[32] x) => (float[32, 1, 2] y) {{
+        column = Flatten(x)  y = ai.onnx.ml.OneHotEncoder<zeros = 0, {categories}>(column) }}""")
+    model.opset_import.add(domain="ai.onnx.ml", version=2)
+    assert set(found(model)[0]["x"].ravel().tolist()) == known
