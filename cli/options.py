@@ -17,7 +17,7 @@ class _Path(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         if value == "":
             self.fail("the path is empty", param, ctx)
-        return os.path.expanduser(value)
+        return os.path.expanduser(str(value))
 
 
 PATH = _Path()

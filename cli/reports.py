@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from optimizer.errors import UsageError
+from optimizer.errors import ModelError, UsageError
+from optimizer.io.load import load
 from optimizer.io.write import Staging
 from optimizer.report import FORMAT, Report
 
@@ -17,13 +18,17 @@ class ReportFiles:
     """Reserves the files before the work starts, so that a bad path costs no time."""
 
     def __init__(self, paths: Sequence[str], other_files: Iterable[str | None], resources: ExitStack) -> None:
-        taken = {os.path.realpath(path) for path in other_files if path}
+        others = [path for path in other_files if path]
+        taken = set(map(os.path.realpath, others))
+        for other in others if any(map(os.path.exists, paths)) else ():
+            with suppress(ModelError):  # no model, or one whose own run will say what is wrong
+                taken.update(map(str, load(other).data_files))
         self._files: list[tuple[str, Staging]] = []
         for path in map(Path, dict.fromkeys(paths)):
             if path.suffix.lower() not in _KINDS:
                 raise UsageError(f"--report: cannot tell the format of {path}; end its name in .json, .md or .html")
             if os.path.realpath(path) in taken:
-                raise UsageError(f"--report: {path} is already used for a model or a plan")
+                raise UsageError(f"--report: {path} is already used for a model, its weights or a plan")
             self._files.append((_KINDS[path.suffix.lower()], resources.enter_context(Staging(path))))
 
     @property

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from onnx import defs
 
 from optimizer import report as facts
-from optimizer.errors import InconclusiveError, LimitError, MismatchError, UsageError
+from optimizer.errors import InconclusiveError, LimitError, MismatchError, ModelError, UsageError
 from optimizer.graph import Model
 from optimizer.graph.to_proto import Skeleton, model_to_skeleton
 from optimizer.io.load import Loaded, ModelSource, build_model, load
@@ -23,6 +23,7 @@ from optimizer.rewrite.driver import Rewriter, Step
 from optimizer.rewrite.registry import check_skipped, find_pass
 from optimizer.runtime.child import Runtime
 from optimizer.settings import PathLike, Settings
+from optimizer.shapes import find_contradiction
 from optimizer.sizes import format_size, parse_size
 from optimizer.targets import load_target
 
@@ -106,7 +107,11 @@ class Job:
         from optimizer.verify import Verifier
 
         settings = self._settings.for_verification(reference.proto.graph)
-        return self._resources.enter_context(Verifier(reference, model, settings, self._settings.progress))
+        verifier = self._resources.enter_context(Verifier(reference, model, settings, self._settings.progress))
+        # Checking each rewrite on its own would vouch for a model that can never run.
+        if (contradiction := find_contradiction(model)) and verifier.feeds() is None:
+            raise ModelError(f"the model is invalid: {contradiction}")
+        return verifier
 
     def _rewrite(self, model: Model) -> tuple[Rewriter, Step | None]:
         steps, fitting, skip, warnings = self._pipeline.steps, None, self._skip, []

@@ -167,3 +167,13 @@ def test_a_refused_output_is_reported(opt):
 
 def test_an_unset_variable_is_no_path(opt):
     assert "the path is empty" in opt("model.onnx", "-o", "", code=2).stderr
+
+
+def test_a_report_never_replaces_weights(opt):
+    onnx.save(onnx.load("model.onnx"), "model.onnx", save_as_external_data=True, location="weights.json")
+    assert "its weights" in opt("model.onnx", "--report", "weights.json", code=2).stderr
+
+
+def test_a_model_that_can_never_run_is_not_called_verified(opt):
+    onnx.save(parse("g (float[2,3] x) => (float[2,3] y) { i = Identity(x) y = MatMul(i, w) }", w=(5, 3)), "bad.onnx")
+    assert "invalid: the MatMul node 'y'" in opt("bad.onnx", code=2).stderr
