@@ -4,7 +4,7 @@ from itertools import dropwhile, takewhile
 
 from optimizer.graph import Node, Value
 from optimizer.sizes import format_size
-from passes.tiling.pooling import waits_for_pool
+from passes.tiling.waiting import waits_for_pool
 from passes.tiling.timeline import Timeline
 
 

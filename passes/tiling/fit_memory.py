@@ -12,7 +12,7 @@ from optimizer.sizes import parse_size
 from passes.memory.schedule import find_better_orders
 from passes.tiling.emit import tile_graph
 from passes.tiling.fitting import Fitter, Trial, copy_model, moved_to
-from passes.tiling.pooling import recompute_for_pools
+from passes.tiling.waiting import shrink_waiting
 from passes.tiling.timeline import Timeline
 
 
@@ -57,9 +57,9 @@ def _tile(graph: Graph, context: Context[Options], budget: int, peak: int) -> It
     fitter = Fitter(context.model, target, peak, options.max_tiles, options.gates)
     trial = fitter.best(budget)
     worth_recomputing = trial.peak // 8
-    if trial.peak > budget and (better := _with_recomputed_pools(context, budget, trial, worth_recomputing)):
+    if trial.peak > budget and (better := _with_less_waiting(context, budget, trial, worth_recomputing)):
         trial = better
-        yield from filter(None, [recompute_for_pools(Timeline(graph, target), worth_recomputing)])
+        yield from shrink_waiting(graph, target, worth_recomputing)
     if trial.peak > budget:
         context.figures["blocker"] = trial.blocker
     if trial.tilings:
@@ -67,12 +67,10 @@ def _tile(graph: Graph, context: Context[Options], budget: int, peak: int) -> It
         yield tile_graph(graph, moved_to(Timeline(graph, target), trial.tilings), options.gates)
 
 
-def _with_recomputed_pools(context: Context[Options], budget: int, rival: Trial, smallest: int) -> Trial | None:
+def _with_less_waiting(context: Context[Options], budget: int, rival: Trial, smallest: int) -> Trial | None:
     copy, options = copy_model(context.model), context.options
-    patch = recompute_for_pools(Timeline(copy.graph, context.target), smallest)
-    if patch is None:
+    if not [apply(patch, FIT_MEMORY.name) for patch in shrink_waiting(copy.graph, context.target, smallest)]:
         return None
-    apply(patch, FIT_MEMORY.name)
     peak = plan_memory(copy, context.target, steps=0).peak_bytes
     trial = Fitter(copy, context.target, peak, options.max_tiles, options.gates).best(budget)
     return trial if trial.peak < rival.peak else None

@@ -25,8 +25,8 @@ Tilings: TypeAlias = tuple[Tiling, ...]
 
 _ATTEMPTS = 6
 _SLACKS = (1.0, 1.05, 1.2)
-_REAL_SHARE = 0.55
-"""The share of the planned gain that onnxruntime should see too."""
+_REAL_SHARE = 0.65
+"""The share of the planned gain that onnxruntime should see too: half, and a margin for the error of the model."""
 _REFINEMENT_TIME = 0.08
 """The share of a run's time that smaller tiles may cost for that."""
 _REFINEMENT_NODES = 16_000

@@ -20,7 +20,7 @@ from passes.tiling.timeline import Timeline, works_in_place
 @dataclass(frozen=True)
 class Options:
     tiles: int = option(4, "The number of tiles.", minimum=2)
-    limit: Size | None = option(None, "Tensors up to this size are left whole. By default, the largest over `tiles`.")
+    limit: Size | None = option(None, "Tensors up to this size are left whole. By default, half a tile of the largest.")
     gates: bool = option(True, "Make each tile wait for the one before, in runtimes that choose their own order.")
 
 
@@ -43,7 +43,7 @@ def _tile(graph: Graph, context: Context[Options], direction: Direction, mark: s
         raise Refusal(problem)
     timeline, options = Timeline(graph, context.target), context.options
     largest = max((timeline.held(value) for node in graph.nodes for value in node.outputs), default=0)
-    limit = largest // options.tiles if options.limit is None else options.limit
+    limit = largest // (2 * options.tiles) if options.limit is None else options.limit
     starts = [p for p, node in enumerate(graph.nodes) if any(timeline.held(value) > limit for value in node.outputs)]
     tilings: list[Tiling] = []
     stop = len(graph.nodes)

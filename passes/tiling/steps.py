@@ -55,6 +55,9 @@ def plan_steps(region: Region, pitch: Fraction, recomputed: Collection[Node]) ->
                 if asked := asked_of(region, node.output, step):
                     step[node] = Rows(min(rows.start for rows in asked), max(rows.stop for rows in asked))
             elif (stop := min(front[node], cut.size)) > done[node]:
+                is_sliver = 4 * stop <= cut.size * pitch and node not in region.ends
+                if is_sliver and not any(asked_of(region, value, step) for value in node.outputs):
+                    continue  # nothing reads these first few rows yet, so they go with the next
                 step[node], done[node] = Rows(done[node], stop), stop
         if step:
             steps.append(dict(reversed(step.items())))

@@ -1,8 +1,11 @@
-"""Computing a tensor twice, so that it need not be kept while a global pool looks at all of it."""
+"""Shrinking the tensors that wait whole for a late reader, which no tiling makes smaller."""
 
-from optimizer.graph import Node, Value
+from collections.abc import Iterator
+
+from optimizer.graph import Graph, Node, Value
 from optimizer.graph.traits import GLOBAL_POOLS, REDUCTIONS
 from optimizer.rewrite import Patch
+from optimizer.targets import Target
 from passes.tiling.timeline import Timeline
 
 _EXTRA_MACS = 0.025
@@ -14,7 +17,28 @@ def waits_for_pool(timeline: Timeline, node: Node) -> bool:
     return node.op in GLOBAL_POOLS | REDUCTIONS and timeline.last_use[node.input()] > timeline.position[node]
 
 
-def recompute_for_pools(timeline: Timeline, smallest: int) -> Patch | None:
+def shrink_waiting(graph: Graph, target: Target, smallest: int) -> Iterator[Patch]:
+    """Each patch is to be applied before the next is asked for. Tensors up to `smallest` bytes are not recomputed."""
+    if (order := _narrowing_first(Timeline(graph, target))) != graph.nodes:
+        yield Patch(graph, "moved the nodes that narrow a waiting tensor forward").reorder(order)
+    if patch := _recompute_for_pools(Timeline(graph, target), smallest):
+        yield patch
+
+
+def _narrowing_first(timeline: Timeline) -> list[Node]:
+    """The last reader of a tensor runs right after the other readers, if its result is no larger."""
+    turns = dict(timeline.position)
+    for node, position in timeline.position.items():
+        source, *others = [value for value in node.reads() if value.const is None] or [None]
+        if source is None or others or timeline.last_use[source] != position:
+            continue
+        if 0 < sum(map(timeline.size, node.outputs)) <= timeline.held(source):
+            earlier = (each for each in (source.producer, *source.readers) if each is not node and each is not None)
+            turns[node] = max(turns.get(each, position) for each in earlier)
+    return sorted(turns, key=turns.__getitem__)
+
+
+def _recompute_for_pools(timeline: Timeline, smallest: int) -> Patch | None:
     """Give each pool its own copy of the cheap nodes that widen a narrow tensor to more than `smallest` bytes."""
     pools = [
         node for node in timeline.nodes if waits_for_pool(timeline, node) and timeline.held(node.input()) > smallest
