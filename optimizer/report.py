@@ -117,8 +117,8 @@ def hints(steps: Sequence[Step]) -> list[str]:
     misses = [miss for step in steps for miss in step.missed]
     found = []
     opsets = [int(match[1]) for miss in misses if (match := re.search(r"pass --opset (\d+)$", miss.reason))]
-    if opsets:
-        found.append(f"--opset {max(opsets)} would allow {_rewrites(len(opsets))}")
+    for opset in sorted(set(opsets))[-2:]:
+        found.append(f"--opset {opset} would allow {_rewrites(sum(needed <= opset for needed in opsets))}")
     if blocked := sum(miss.reason.endswith("--freeze-initializers") for miss in misses):
         found.append(f"some weights are also graph inputs; --freeze-initializers would allow {_rewrites(blocked)}")
     return found

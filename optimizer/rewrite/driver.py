@@ -84,6 +84,8 @@ class Rewriter:
         self._progress = progress
         self._shuffle = shuffle
         self._clock = 0
+        self._refreshed_at = -1
+        self._walked: tuple[int, list[Node]] = -1, []
         self._inferred_at = 0
         """The length of the log when all shapes were last inferred."""
 
@@ -130,16 +132,26 @@ class Rewriter:
 
     def refresh_shapes(self) -> None:
         """Bring every inferred fact up to date."""
+        if self._refreshed_at == self._clock:
+            return
         for _ in self.rounds():
-            for node in self.model.graph.walk():
+            for node in self._all_nodes():
                 if node.stale:
                     self._refresh(node)
+        self._refreshed_at = self._clock
+
+    def _all_nodes(self) -> list[Node]:
+        if self._walked[0] != len(self.log):
+            self._walked = len(self.log), self.model.graph.walk()
+        return self._walked[1]
 
     def _sweep_nodes(self, step: Step, rules: list[Rule], context: Context[Any]) -> None:
-        nodes = self.model.graph.walk()
+        nodes = self._all_nodes()
         if self._shuffle:
-            self._shuffle.shuffle(nodes)
+            nodes = self._shuffle.sample(nodes, len(nodes))
         by_op = {op: [rule for rule in rules if not rule.ops or op in rule.ops] for op in {node.op for node in nodes}}
+        if not any(by_op.values()):
+            return
         worklist, waiting = deque(nodes), set(nodes)
         limit = len(self.log) + MAX_REWRITES_PER_NODE * (len(nodes) + 50)
         while worklist:

@@ -94,6 +94,8 @@ def main() -> None:
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(sys.stdin.buffer, requests), daemon=True).start()
     server = None
+    with suppress(Exception):  # it is raised again at the first request, which can report it
+        server = Server()
     while True:
         method, arguments = requests.get()
         try:
