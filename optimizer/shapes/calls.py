@@ -2,9 +2,10 @@
 
 from weakref import WeakKeyDictionary
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, ValueInfoProto
+from onnx import FunctionProto, GraphProto, ModelProto
 
-from optimizer.graph.from_proto import graph_from_proto, subgraph_protos
+from optimizer.graph.from_proto import graph_from_proto, nested_node_protos
+from optimizer.graph.functions import called_body, callee_key, function_key
 from optimizer.graph.ir import Model, Node
 from optimizer.shapes.control import InferGraph
 from optimizer.shapes.facts import Facts, assign, facts_of
@@ -18,7 +19,7 @@ class _Library:
 
     def __init__(self, header: ModelProto) -> None:
         self.count = len(header.functions)
-        self.functions = {(each.domain, each.name, each.overload): each for each in header.functions}
+        self.functions = {function_key(each): each for each in header.functions}
         self.depth = 0
         self.budget = 0
 
@@ -32,7 +33,7 @@ def infer_call(node: Node, infer_graph: InferGraph) -> list[Facts] | None:
     library = _libraries.get(model)
     if library is None or (not library.depth and library.count != len(model.header.functions)):
         library = _libraries[model] = _Library(model.header)
-    function = library.functions.get((node.proto.domain, node.proto.op_type, node.proto.overload))
+    function = library.functions.get(callee_key(node.proto))
     if function is None or node.subgraphs:
         return None
     library.budget = (library.budget if library.depth else MAX_NODES_PER_CALL) - len(function.node)
@@ -53,26 +54,12 @@ def infer_call(node: Node, infer_graph: InferGraph) -> list[Facts] | None:
 
 
 def _instance(function: FunctionProto, call: Node) -> GraphProto:
-    given = [name for index, name in enumerate(function.input) if call.optional_input(index) is not None]
-    graph = GraphProto(
-        node=function.node,
-        input=[ValueInfoProto(name=name) for name in given],
-        output=[ValueInfoProto(name=name) for name in function.output],
-    )
-    attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.proto.attribute)}
-    _bind(graph, attributes, set(function.input).difference(given))
-    return graph
-
-
-def _bind(graph: GraphProto, attributes: dict[str, AttributeProto], absent: set[str]) -> None:
-    for node in graph.node:
+    """The body, without the inputs that the call leaves out."""
+    graph = called_body(function, call.proto)
+    absent = {name for index, name in enumerate(function.input) if call.optional_input(index) is None}
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name in absent:
+            del graph.input[index]
+    for node in nested_node_protos(graph.node):
         node.input[:] = ["" if name in absent else name for name in node.input]
-        for body in subgraph_protos(node):
-            _bind(body, attributes, absent)
-        for index, attribute in reversed(list(enumerate(node.attribute))):
-            if attribute.ref_attr_name in attributes:
-                name = attribute.name
-                attribute.CopyFrom(attributes[attribute.ref_attr_name])
-                attribute.name = name
-            elif attribute.ref_attr_name:
-                del node.attribute[index]
+    return graph

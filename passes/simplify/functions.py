@@ -1,23 +1,13 @@
-"""Finding a model's local functions and their calls."""
+"""Finding what a model's local functions use, and which of them nothing calls."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import TypeAlias
 
 from onnx import FunctionProto, ModelProto, NodeProto
 
 from optimizer.graph import Graph
 from optimizer.graph.from_proto import subgraph_protos
+from optimizer.graph.functions import callee_key, function_key
 from optimizer.rewrite import Patch
-
-FunctionKey: TypeAlias = tuple[str, str, str]
-
-
-def function_key(function: FunctionProto) -> FunctionKey:
-    return function.domain, function.name, function.overload
-
-
-def callee_key(call: NodeProto) -> FunctionKey:
-    return call.domain, call.op_type, call.overload
 
 
 def nested_protos(function: FunctionProto) -> Iterator[NodeProto]:

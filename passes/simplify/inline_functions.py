@@ -5,16 +5,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import FunctionProto, ModelProto, TensorProto
 
 from optimizer.errors import ModelError
 from optimizer.graph import Graph, Model, Node
-from optimizer.graph.from_proto import graph_from_proto, subgraph_protos
+from optimizer.graph.from_proto import graph_from_proto
+from optimizer.graph.functions import FunctionKey, called_body, callee_key, function_key
 from optimizer.graph.schemas import find_schema
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, graph_rule, option, require
 from optimizer.sizes import format_size
 from passes.simplify.folding.budget import budget_of
-from passes.simplify.functions import FunctionKey, callee_key, function_key, nested_protos, without_unused_imports
+from passes.simplify.functions import nested_protos, without_unused_imports
 
 _Functions = Mapping[FunctionKey, FunctionProto]
 _SUFFIX_BYTES = 4  # what makes the name in another copy unique
@@ -136,15 +137,8 @@ def _inlined(call: Node, function: FunctionProto) -> Patch:
     require(not call.subgraphs, "it passes a subgraph to its function")
     fits = len(call.inputs) <= len(function.input) and len(call.outputs) <= len(function.output)
     require(fits, "it has more inputs or outputs than its function")
-    settings = {each.name: each for each in (*function.attribute_proto, *call.proto.attribute)}
-    proto = GraphProto(node=function.node)
-    for names, infos in ((function.input, proto.input), (function.output, proto.output)):
-        for name in names:
-            infos.add(name=name)
-    for node in proto.node:
-        _bind_attributes(node, settings)
     try:
-        body = graph_from_proto(proto, call.model, None, {})
+        body = graph_from_proto(called_body(function, call.proto), call.model, None, {})
     except ModelError as error:
         raise Refusal(f"its function is not valid: {error}") from None
     patch = Patch(call, function.name)
@@ -153,20 +147,6 @@ def _inlined(call: Node, function: FunctionProto) -> Patch:
         require(new.graph is not body or not old.uses, "its function returns an input that it leaves out")
         patch.replace(old, new)
     return patch
-
-
-def _bind_attributes(node: NodeProto, settings: Mapping[str, AttributeProto]) -> None:
-    """Put the call's attributes where the body refers to them. One that the call lacks takes the op's default."""
-    for body in subgraph_protos(node):
-        for inner in body.node:
-            _bind_attributes(inner, settings)
-    for index, attribute in reversed(list(enumerate(node.attribute))):
-        if attribute.ref_attr_name in settings:
-            name = attribute.name
-            attribute.CopyFrom(settings[attribute.ref_attr_name])
-            attribute.name = name
-        elif attribute.ref_attr_name:
-            del node.attribute[index]
 
 
 INLINE_FUNCTIONS = Pass(
