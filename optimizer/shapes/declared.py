@@ -56,11 +56,11 @@ def without_shapes(container: TypeProto | None) -> TypeProto | None:
 
 
 def declared_outputs(node: Node) -> list[Facts]:
-    """For an op that nothing is known of, the types and ranks that the file declares."""
+    """For an op that nothing is known of, the types that the file declares. Its shapes may be stale."""
     graph, facts = node.graph, []
     for value in node.outputs:
         info = graph.output_infos[graph.outputs.index(value)] if value.is_output else graph.value_infos.get(value.name)
-        facts.append(without_sizes(info.type) if info is not None and node.alive else Facts())
+        facts.append(without_sizes(info.type)._replace(shape=None) if info is not None and node.alive else Facts())
     return facts
 
 

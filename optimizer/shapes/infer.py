@@ -66,7 +66,7 @@ def propose(node: Node) -> list[Facts]:
         return _CONTROL_FLOW[node.op](node, _infer_graph)
     if node.subgraphs:
         infer_other(node, _infer_graph)
-        return [facts._replace(shape=None) for facts in declared_outputs(node)]
+        return declared_outputs(node)
     return infer_call(node, _infer_graph) or ask_onnx(node) or declared_outputs(node)
 
 

@@ -75,11 +75,11 @@ def test_declarations_and_overridable_initializers_prove_nothing():
     assert all(map(depends_on_data, values["y"].shape))
 
 
-def test_a_custom_op_gives_its_declared_type_and_rank():
+def test_a_custom_op_gives_its_declared_type_alone():
     text = """<ir_version: 10, opset_import: ["": 17, "my": 1]>
         g (float[n] x) => (float[] y) <float[2, 3] t> { t = my.Op(x) y = Relu(t) }"""
     y = inferred(text)["y"]
-    assert (y.dtype, y.rank, y.static_shape) == (TensorProto.FLOAT, 2, None)
+    assert (y.dtype, y.shape) == (TensorProto.FLOAT, None)
 
 
 def test_a_size_that_may_be_zero_may_copy_another():
