@@ -12,9 +12,11 @@ from optimizer.graph.traits import RECURRENT
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
 from optimizer.shapes.contradictions import contradiction_in
 from passes.simplify import containers
+from passes.simplify.facts import has_common_type
 from passes.simplify.sameness import Content, graph_key
 
 _LOOKAHEAD = 200  # nodes after an If that are searched for a contradiction
+_CONDITION_STEPS = 8
 
 
 def _branch(node: Node, condition: int) -> Graph:
@@ -61,9 +63,25 @@ def drop_impossible_branch(node: Node) -> Patch | None:
     """If(c, a, b) = a, where a node of b cannot run on the shapes that it gets.
 
     Fixing an input's size can do that to a branch, and runtimes refuse to load it once its shapes are plain to see.
+    Inputs that chose b still fail, at a Gather named `unsupported_branch`.
     """
     possible = [condition for condition in (True, False) if contradiction_in(_branch(node, condition)) is None]
-    return _take_branch(node, possible[0]) if len(possible) == 1 else None
+    return _take_only_branch(node, possible[0]) if len(possible) == 1 else None
+
+
+def _take_only_branch(node: Node, condition: bool) -> Patch:
+    patch = Patch(node, f"takes the {'then' if condition else 'else'} branch, and fails on the other")
+    results = patch.inline(_branch(node, condition))
+    can_guard = all(value.dtype and has_common_type(value) for value in results)
+    require(can_guard, "one branch cannot run, but inputs that choose it would no longer fail")
+    # The index is 0 for the branch that stays, and out of range for the other.
+    is_other = patch.op("Not", node.input()) if condition else node.input()
+    index = patch.op("Cast", is_other, to=TensorProto.INT64)
+    index = index if index.shape == () else patch.op("Reshape", index, shape=[])
+    stacked = [patch.op("Unsqueeze", value, axes=[0]) for value in results]
+    return _replace_outputs(
+        patch, node, [patch.op("Gather", each, index, name="unsupported_branch") for each in stacked]
+    )
 
 
 @graph_rule
@@ -81,7 +99,23 @@ def drop_failing_branch(graph: Graph, context: Context[None]) -> Iterator[Patch 
             later = nodes[position + 1 : position + 1 + _LOOKAHEAD]
             working = [condition for condition in (True, False) if not _leads_to_failure(node, condition, later)]
             if len(working) == 1:
-                yield _take_branch(node, working[0])
+                try:
+                    yield (_take_branch if _tests_a_size(node) else _take_only_branch)(node, working[0])
+                except Refusal as refusal:
+                    yield Refusal(refusal.reason, node)
+
+
+def _tests_a_size(node: Node) -> bool:
+    """Whether an If only adapts to a shape, so that its other branch is no mode that a caller can ask for."""
+    value = node.input()
+    for _ in range(_CONDITION_STEPS):
+        if value.made_by("Shape", "Size"):
+            return True
+        computed = [each for each in value.producer.reads() if each.const is None] if value.producer else []
+        if len(computed) != 1:
+            break
+        [value] = computed
+    return False
 
 
 def _leads_to_failure(node: Node, condition: bool, later: Sequence[Node]) -> bool:

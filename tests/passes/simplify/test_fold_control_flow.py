@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import check, check_refused, parse
+from tests.harness import check, check_refused, parse, run
 
 PASS = "fold-control-flow"
 
@@ -162,4 +162,6 @@ def test_a_branch_that_the_shapes_rule_out_is_dropped():
     feeds = {"x": np.ones((2, 4), np.float32), "c": np.array(True), "k": np.array(0)}
     impossible = "s = Shape<start = 1>(x) t = Div(s, two) w = ConstantOfShape(t) q = Add(x, w)"
     body, weights = f"y = If(c) {branches('p = Relu(x)', impossible)}", numbers(two=[2])
-    check(graph(body, **weights), PASS, ["Relu"], feeds=feeds)
+    outcome = check(graph(body, **weights), PASS, ["Relu", "Not", "Cast", "Unsqueeze", "Gather"], feeds=feeds)
+    with pytest.raises(Exception, match="unsupported_branch"):
+        run(outcome.model, feeds | {"c": np.array(False)})
