@@ -1,4 +1,4 @@
-"""Recognizing a leaky ReLU that is spelt with two plain ones."""
+"""Recognizing a leaky ReLU that is spelt with two plain ones, or as a choice."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -38,6 +38,29 @@ def prelu_from_relus(node: Node) -> Patch | None:
             _require_fusable(x, node, [positive, negative, inner])
             return _fused(node, x, _coefficient(negative) * _coefficient(inner))
     return None
+
+
+@rule("Max", "Where")
+def prelu_from_choice(node: Node) -> Patch | None:
+    """Where(x > 0, x, a * x) = prelu(x, a), and so is Max(x, a * x) for 0 < a <= 1."""
+    if len(node.inputs) != (3 if node.op == "Where" else 2) or node.opset < 7:
+        return None
+    for x, scaled in ((node.input(-2), node.input(-1)), (node.input(-1), node.input(-2))):
+        term = next((each for each in _scalings(_Scaled(scaled, 1)) if each.base is x and each.nodes), None)
+        if term is None or not all(factor.const is not None for factor in term.factors):
+            continue
+        slope = _coefficient(term)
+        if _keeps_positives(node, x) if node.op == "Where" else ((slope > 0) & (slope <= 1)).all():
+            _require_fusable(x, node, [term])
+            return _fused(node, x, slope)
+    return None
+
+
+def _keeps_positives(where: Node, x: Value) -> bool:
+    test = where.input().made_by("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+    if test is None or test.input() is not x or not _is_zero(test.input(1), x.rank or 0):
+        return False
+    return where.input(1 if test.op.startswith("Greater") else 2) is x
 
 
 def _scalings(term: _Scaled) -> Iterator[_Scaled]:

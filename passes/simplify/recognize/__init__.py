@@ -1,7 +1,7 @@
 """Finding standard ops that an exporter spelt out in simpler ones."""
 
 from optimizer.rewrite import Pass
-from passes.simplify.prelu import prelu_from_relus
+from passes.simplify.prelu import prelu_from_choice, prelu_from_relus
 from passes.simplify.recognize import activations, attention, attention_absorb, normalizations, rotary, softmax
 
 RECOGNIZE_OPS = Pass(
@@ -16,6 +16,7 @@ RECOGNIZE_OPS = Pass(
         activations.softplus_from_exp,
         activations.mish_from_softplus,
         prelu_from_relus,
+        prelu_from_choice,
         normalizations.layer_normalization_from_moments,
         normalizations.rms_normalization_from_moments,
         normalizations.group_normalization_from_instances,

@@ -44,7 +44,6 @@ def require_op(op: str, source: Value) -> None:
     opset, needed = source.graph.model.opset, FIRST_OPSET.get(op, 1)
     require(op != "Swish" or opset <= needed, f"it is Swish, which onnxruntime runs at opset {needed} only")
     require(opset >= needed, f"it is {op}, which opset {opset} lacks; pass --opset {needed}")
-    require(op != "Swish" or opset == needed, f"it is Swish, which onnxruntime loads at opset {needed} only")
 
 
 def require_private(*values: Value) -> None:

@@ -56,3 +56,31 @@ def test_one_number_makes_a_leaky_relu(slope, op):
 )
 def test_refusals(model, reason):
     check_refused(model, "fuse-prelu", reason)
+
+
+def chosen(body, a):
+    return parse(f"g (float[N,3] x) => (float[N,3] y) {{ m = Mul(x, a) {body} }}", a=np.float32(a), z=np.float32(0))
+
+
+@pytest.mark.parametrize(
+    ("body", "a", "op"),
+    [
+        ("c = Greater(x, z) y = Where(c, x, m)", 2, "LeakyRelu"),
+        ("c = LessOrEqual(x, z) y = Where(c, m, x)", [0.1, -2, 0], "PRelu"),
+        ("y = Max(m, x)", 0.2, "LeakyRelu"),
+    ],
+)
+def test_a_choice(body, a, op):
+    check(chosen(body, a), "recognize-ops", [op])
+
+
+@pytest.mark.parametrize(
+    ("body", "a"),
+    [
+        ("c = Greater(x, z) y = Where(c, m, x)", 0.2),
+        ("c = Greater(x, a) y = Where(c, x, m)", 0.2),
+        ("y = Max(m, x)", 2),
+    ],
+)
+def test_another_choice(body, a):
+    check_refused(chosen(body, a), "recognize-ops")
