@@ -15,6 +15,7 @@ from passes.simplify.facts import (
     ends_fused_idiom,
     has_constant_operands,
     private_producer,
+    require_smooth_readers,
     uniform_value,
 )
 
@@ -55,6 +56,8 @@ def _two_steps(node: Node, *ops: str) -> tuple[Node, Value, Array, Array] | None
     ]
     require(np.broadcast(a, b).size <= max([_NEGLIGIBLE, *private]), "the merged constant would grow the file")
     require(not ends_fused_idiom(inner), "it ends a pattern that runtimes fuse")
+    if a.dtype.kind not in "iu":
+        require_smooth_readers(node.output)
     return inner, first[0], a, b
 
 
@@ -121,6 +124,7 @@ def absorb_reciprocal(node: Node) -> Patch | None:
             continue
         one, divisor = inner.input(0), inner.input(-1)
         if inner.op == "Reciprocal" or (uniform_value(one) == 1 and broadcasts_into(one.shape, divisor.shape)):
+            require_smooth_readers(node.output)
             patch = Patch(node)
             return patch.replace(node.output, patch.op("Div", node.input(1 - index), divisor))
     return None

@@ -12,6 +12,8 @@ from optimizer.shapes.floors import ordered
 from optimizer.shapes.indexing import axis_slices
 from optimizer.shapes.values import DATA_OPS
 
+_FEW_ELEMENTS = 8  # they take about the room of the node that computes them
+
 
 @rule(*DATA_OPS)
 def fold_known_sizes(node: Node) -> Patch | None:
@@ -19,6 +21,9 @@ def fold_known_sizes(node: Node) -> Patch | None:
     known = {value: items for value in node.outputs if value.uses and (items := numbers(value)) is not None}
     if not known:
         return None
+    may_grow = node.op != "Identity" and sum(map(len, known.values())) > _FEW_ELEMENTS
+    if may_grow and all(numbers(value) is not None for value in node.reads()):
+        return None  # left to fold-constants, which watches the size of the file
     patch = Patch(node)
     for value, items in known.items():
         patch.replace(value, patch.constant(np.array(items, object).reshape(value.static_shape or ()), value.dtype))
