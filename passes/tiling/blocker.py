@@ -1,43 +1,59 @@
 """Saying what keeps a model from fitting into less memory."""
 
-from itertools import dropwhile, takewhile
-
 from optimizer.graph import Node, Value
+from optimizer.graph.traits import GLOBAL_POOLS, REDUCTIONS
 from optimizer.sizes import format_size
-from passes.tiling.waiting import waits_for_pool
 from passes.tiling.timeline import Timeline
 
+_POOLS = GLOBAL_POOLS | REDUCTIONS
 
-def describe_blocker(timeline: Timeline, stuck_at: int, least: int, max_tiles: int) -> str:
-    """`stuck_at` is as far as the search got with a budget just under `least`."""
 
-    def is_over(position: int) -> bool:
-        return timeline.during[position] >= least
-
-    def named(value: Value) -> str:
-        return f"'{value.name}' ({format_size(timeline.size(value))})"
-
-    ahead = range(stuck_at, len(timeline.nodes))
-    nodes = [timeline.nodes[p] for p in takewhile(is_over, dropwhile(lambda p: not is_over(p), ahead))]
-    nodes = nodes or [timeline.nodes[timeline.during.index(timeline.peak)]]
-
-    def largest(node: Node) -> Value:
-        return max((*node.reads(), *node.outputs), key=timeline.held)
-
-    uncut = [node for node in nodes if not timeline.cuts(node) or timeline.why_uncut(node)]
-    pooled = [node for node in nodes if waits_for_pool(timeline, node)]
-    node = max((*uncut, *pooled), key=lambda node: timeline.held(largest(node)), default=None)
-    if node is not None and timeline.held(largest(node)) * 4 >= least:
-        if node in pooled:
-            return f"{named(node.input())} has to be kept until {node.op} '{node.label}' has seen all of it"
-        reason = timeline.why_uncut(node) or "it has no axis to cut"
-        return f"{node.op} '{node.label}' needs {named(largest(node))} whole: {reason}"
-    waiting = max(
-        (value for node in nodes for value in node.outputs if value in timeline.outputs),
-        key=timeline.size,
-        default=None,
+def describe_blocker(timeline: Timeline, stuck_at: int, budget: int, max_tiles: int) -> str:
+    """`stuck_at` is as far as the search got with `budget`, the largest that it could not meet."""
+    end = len(timeline.nodes)
+    first_over = next((p for p in range(stuck_at, end) if timeline.during[p] > budget), end - 1)
+    relief = next((p for p in range(first_over + 1, end) if timeline.before[p] < timeline.before[stuck_at]), end)
+    nodes = timeline.nodes[min(stuck_at, first_over) : relief]
+    causes = [cause for node in nodes for cause in _causes(timeline, node)]
+    # The cause may lie further back, if the largest tensor that is alive here was made whole or had to wait.
+    largest = max(timeline.alive_at(stuck_at), key=timeline.held, default=None)
+    if largest is not None and largest.producer is not None:
+        since = timeline.nodes[timeline.position[largest.producer] : stuck_at]
+        pools = [node for node in since if node.op in _POOLS]
+        causes += [cause for node in (largest.producer, *pools[-1:]) for cause in _causes(timeline, node)]
+    size, sentence = max(causes, key=lambda cause: cause[0], default=(0, ""))
+    if sentence and 4 * size >= budget:
+        return sentence
+    widest = max((value for node in nodes for value in (*node.reads(), *node.outputs)), key=timeline.held)
+    return (
+        f"tiles of {_named(timeline, widest)} and the rows that they share take that much, in up to {max_tiles} tiles"
     )
-    if waiting is not None and timeline.size(waiting) * 2 >= least >= timeline.size(waiting):
-        return f"the tiles of the output {named(waiting)} have to wait until they can be joined"
-    widest = max(map(largest, nodes), key=timeline.held)
-    return f"tiles of {named(widest)} and the rows that they share take that much, with up to {max_tiles} tiles"
+
+
+def _causes(timeline: Timeline, node: Node) -> list[tuple[int, str]]:
+    """The bytes that the node forces into memory whatever the tiles, and why."""
+    position, subject, causes = timeline.position[node], f"{node.op} '{node.label}'", []
+    operands = [*node.reads(), *node.outputs]
+    if (reason := timeline.why_uncut(node)) and all(cut.direction != "rows" for cut in timeline.cuts(node)):
+        largest = max(operands, key=timeline.held)
+        verb = "makes" if largest.producer is node else "needs"
+        causes.append((timeline.held(largest), f"{subject} {verb} {_named(timeline, largest)} whole: {reason}"))
+    if node.op in _POOLS and (waiting := timeline.alive_at(position + 1)):
+        largest = max(waiting, key=timeline.held)
+        sentence = f"{_named(timeline, largest)} has to be kept until {subject} has seen all of its input"
+        causes.append((timeline.before[position + 1], sentence))
+    if node.op in ("Attention", "MatMul") and timeline.held(node.input(1)):
+        others = format_size(timeline.before[position] - timeline.held(node.input(1)))
+        sentence = (
+            f"every tile of {subject} reads all of {_named(timeline, node.input(1))}, beside {others} of other tensors"
+        )
+        causes.append((sum(timeline.held(value) for value in node.reads() if value is not node.input(0)), sentence))
+    rows = max((cut for cut in timeline.cuts(node) if cut.axis is not None), key=lambda cut: cut.size, default=None)
+    if rows and node.output in timeline.outputs and not timeline.is_written_in_place(node.output, rows.axis):
+        sentence = f"the tiles of the output {_named(timeline, node.output)} have to wait until they are joined"
+        causes.append((timeline.size(node.output), sentence))
+    return causes
+
+
+def _named(timeline: Timeline, value: Value) -> str:
+    return f"'{value.name}' ({format_size(timeline.size(value))})"

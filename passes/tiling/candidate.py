@@ -102,12 +102,7 @@ class Candidate:
 
     @cached_property
     def _finished_bytes(self) -> int:
-        """A graph output takes no room if its tiles can be written straight into it."""
-        timeline = self.region.timeline
+        timeline, exits = self.region.timeline, self.region.exits
         return sum(
-            timeline.size(value)
-            for value, cut in self.region.exits.items()
-            if value not in timeline.outputs
-            or cut.axis is None
-            or not (is_outermost(value, cut.axis) or timeline.is_joined_by_planes(value, cut.axis))
+            timeline.size(value) for value, cut in exits.items() if not timeline.is_written_in_place(value, cut.axis)
         )

@@ -12,8 +12,8 @@ from optimizer.sizes import parse_size
 from passes.memory.schedule import find_better_orders
 from passes.tiling.emit import tile_graph
 from passes.tiling.fitting import Fitter, Trial, copy_model, moved_to
-from passes.tiling.waiting import shrink_waiting
 from passes.tiling.timeline import Timeline
+from passes.tiling.waiting import shrink_waiting
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ _SLACKS = (1.0, 1.05, 1.2)
 _REAL_SHARE = 0.65
 """The share of the planned gain that onnxruntime should see too: half, and a margin for the error of the model."""
 _REFINEMENT_TIME = 0.08
-"""The share of a run's time that smaller tiles may cost for that."""
+"""The share of a run's time that smaller tiles may cost for that; twice as much while the goal is far off."""
+_FAR_OFF = 2
 _REFINEMENT_NODES = 16_000
 """Bounds the time of the search: no variation is tried once so many nodes have been made."""
 
@@ -56,7 +57,7 @@ class Fitter:
 
     def _fit(self, budget: int) -> Trial | None:
         """Aim lower for as long as the planner finds the estimate too hopeful."""
-        aim, tried = budget, set()
+        aim, tried = budget, set[Tilings]()
         while len(tried) < _ATTEMPTS and aim and (tilings := self._search.fastest(aim)) is not None:
             if tilings in tried:
                 aim = aim * 19 // 20
@@ -70,11 +71,11 @@ class Fitter:
 
     def _smallest(self) -> Trial:
         """The best of a few tilings around the least budget that the search expects to meet."""
-        least = self._search.least_budget()
-        blocker = describe_blocker(self._search.timeline, self._search.stuck_at, least, self._max_tiles)
+        floor = self._search.least_budget()
+        blocker = describe_blocker(self._search.timeline, floor.stuck_at, floor.missed, self._max_tiles)
         best, tried = self._untiled, set()
         for slack in _SLACKS:
-            aim = int(least * slack)
+            aim = int(floor.met * slack)
             if aim < best.peak and (tilings := self._search.fastest(aim)) and tilings not in tried:
                 tried.add(tilings)
                 best = min(best, self._try(tilings), key=lambda trial: trial.peak)
@@ -85,7 +86,7 @@ class Fitter:
         timeline = self._search.timeline
         macs = sum(map(timeline.macs, timeline.nodes))
         work = macs + TRAFFIC_TIME_PER_BYTE * sum(timeline.size(v) for node in timeline.nodes for v in node.outputs)
-        time_limit = _time(coarse.tilings) + _REFINEMENT_TIME * work
+        coarse_time = _time(coarse.tilings)
         trials, seen, best = [coarse], {coarse.tilings}, coarse
         for _ in range(_ATTEMPTS):
             for tilings in self._variations(best):
@@ -94,6 +95,8 @@ class Fitter:
                 if tilings in seen or self._nodes_tried > _REFINEMENT_NODES:
                     continue
                 seen.add(tilings)
+                is_far_off = all(self._excess(trial, budget) > _FAR_OFF for trial in trials)
+                time_limit = coarse_time + _REFINEMENT_TIME * work * (2 if is_far_off else 1)
                 is_cheap = _time(tilings) <= time_limit and _extra_macs(tilings) <= EXTRA_MACS * macs
                 if is_cheap and (trial := self._try(tilings)).peak <= budget:
                     trials.append(trial)
@@ -106,8 +109,11 @@ class Fitter:
 
     def _variations(self, trial: Trial) -> Iterator[Tilings]:
         """Smaller tiles; no recomputation, which gives each layer's tiles another shape; and more regions."""
+        timeline = self._search.timeline
+        tiled_macs = sum(timeline.macs(node) for tiling in trial.tilings for node in tiling.region.cuts)
+        share = EXTRA_MACS * sum(map(timeline.macs, timeline.nodes)) / max(tiled_macs, 1)
         for scale in (Fraction(1), Fraction(3, 4), Fraction(1, 2)):
-            finer = tuple(self._finer(tiling, scale) for tiling in trial.tilings)
+            finer = tuple(self._finer(tiling, scale, share) for tiling in trial.tilings)
             yield finer
             if 8 * sum(len(each.recomputed) for each in finer) > sum(len(each.region.cuts) for each in finer):
                 yield tuple(Tiling(each.region, each.pitch) for each in finer)
@@ -120,7 +126,7 @@ class Fitter:
         """By what factor the footprint is over that which a plan of `peak` bytes promises."""
         return _REAL_SHARE * (trial.footprint * self._untiled.peak) / max(self._untiled.footprint * peak, 1)
 
-    def _finer(self, tiling: Tiling, scale: Fraction) -> Tiling:
+    def _finer(self, tiling: Tiling, scale: Fraction, share: float) -> Tiling:
         plain = Estimate(tiling.region)
         pitch = plain.round_pitch(tiling.pitch * scale)
         if pitch is None or pitch * self._max_tiles < 1:
@@ -131,7 +137,7 @@ class Fitter:
             Fraction(height, rows) for height in range(int(pitch * rows), math.ceil(pitch * rows * 7 / 8) - 1, -1)
         ]
         pitch = min(nearby[:16], key=lambda each: (1 + plain.lead - 1e-9) % each / each, default=pitch)
-        return Tiling(tiling.region, pitch, with_recomputation(plain, pitch).recomputed)
+        return Tiling(tiling.region, pitch, with_recomputation(plain, pitch, share).recomputed)
 
     def _try(self, tilings: Tilings) -> Trial:
         """The greedy allocator's arena is quick to find, and the full planner never does worse."""

@@ -11,14 +11,15 @@ from passes.tiling.estimate import SHUFFLE_TIME_PER_BYTE, TRAFFIC_TIME_PER_BYTE,
 from passes.tiling.region import Region
 
 EXTRA_MACS = 0.045
-"""The share of a region's multiply-accumulates that may be added for the sake of speed."""
+"""The share of multiply-accumulates that may be added for the sake of speed."""
 _MAX_NODES = 24
 
 
-def with_recomputation(plain: Estimate, pitch: Fraction) -> Estimate:
+def with_recomputation(plain: Estimate, pitch: Fraction, share: float = EXTRA_MACS) -> Estimate:
+    """`share` bounds what is added to the region's multiply-accumulates."""
     region, timeline = plain.region, plain.region.timeline
     repeats = plain.steps(pitch) - 1
-    allowance = EXTRA_MACS * sum(map(timeline.macs, region.cuts))
+    allowance = share * sum(map(timeline.macs, region.cuts))
     offers = [offer for value in plain.kept_rows if (offer := _best_offer(plain, value, repeats))]
     chosen: list[list[Node]] = []
     spent = plain.extra_macs(pitch)

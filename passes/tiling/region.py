@@ -65,7 +65,7 @@ class Region:
     @cached_property
     def grids(self) -> dict[Node, Grid]:
         """An upsampler's tiles end between input rows, and so do those of the pointwise nodes that follow it."""
-        grids = {}
+        grids: dict[Node, Grid] = {}
         for node, cut in self.cuts.items():
             inherited = (
                 grids[producer]

@@ -21,10 +21,19 @@ class _Path(NamedTuple):
     tilings: tuple[Tiling, ...]
 
 
+class Floor(NamedTuple):
+    """Two budgets within half a percent of each other, of which one can be met."""
+
+    met: int
+    missed: int
+    stuck_at: int
+    """As far as any path got with the budget that was missed."""
+
+
 class Search:
     def __init__(self, timeline: Timeline, max_tiles: int) -> None:
         self.timeline = timeline
-        self.stuck_at = 0
+        self._stuck_at = 0
         """The position beyond which the last search that failed found no way."""
         self._max_tiles = max_tiles
         self._borders = _borders(timeline)
@@ -34,18 +43,16 @@ class Search:
         """The tilings that are expected to fit the budget with the least loss of speed."""
         return self._run(budget, tuned=True)
 
-    def least_budget(self) -> int:
-        """The smallest budget, to half a percent, for which there are tilings."""
+    def least_budget(self) -> Floor:
         low, high = 0, self.timeline.peak
         stuck_at = self.timeline.during.index(high) if high else 0
         while high - low > max(high // 200, 1):
             middle = (low + high) // 2 if low else high // 4
             if self._run(max(middle, 1), tuned=False) is None:
-                low, stuck_at = max(middle, 1), self.stuck_at
+                low, stuck_at = max(middle, 1), self._stuck_at
             else:
                 high = max(middle, 1)
-        self.stuck_at = stuck_at
-        return high
+        return Floor(high, low, stuck_at)
 
     def _run(self, budget: int, tuned: bool) -> tuple[Tiling, ...] | None:
         timeline = self.timeline
@@ -75,7 +82,7 @@ class Search:
                         self._extend(arriving, candidate, in_pieces, path, budget, tuned)
             paths.append(dict(sorted(arriving.items(), key=lambda item: item[1].time)[:_STATES]))
         if not paths[-1]:
-            self.stuck_at = max(position for position, found in enumerate(paths) if found)
+            self._stuck_at = max(position for position, found in enumerate(paths) if found)
             return None
         return min(paths[-1].values(), key=lambda path: path.time).tilings
 

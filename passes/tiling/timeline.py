@@ -58,6 +58,16 @@ class Timeline:
         outside = value.producer is None or value.const is not None or value in self.outputs
         return 0 if outside else self.size(value)
 
+    def alive_at(self, position: int) -> list[Value]:
+        made = (value for node in self.nodes[:position] for value in node.outputs)
+        return [value for value in made if self.last_use.get(value, -1) >= position and self.held(value)]
+
+    def is_written_in_place(self, value: Value, axis: int | None) -> bool:
+        """Whether the value is a graph output whose tiles go straight to their place in it."""
+        if axis is None or value not in self.outputs:
+            return False
+        return is_outermost(value, axis) or self.is_joined_by_planes(value, axis)
+
     def is_joined_by_planes(self, value: Value, axis: int) -> bool:
         """Rows of a large output with a few planes are copied to their place in each plane at once, and not kept."""
         planes = math.prod(fixed_shape(value)[:axis])

@@ -29,8 +29,8 @@ def _narrowing_first(timeline: Timeline) -> list[Node]:
     """The last reader of a tensor runs right after the other readers, if its result is no larger."""
     turns = dict(timeline.position)
     for node, position in timeline.position.items():
-        source, *others = [value for value in node.reads() if value.const is None] or [None]
-        if source is None or others or timeline.last_use[source] != position:
+        sources = [value for value in node.reads() if value.const is None]
+        if len(sources) != 1 or timeline.last_use[source := sources[0]] != position:
             continue
         if 0 < sum(map(timeline.size, node.outputs)) <= timeline.held(source):
             earlier = (each for each in (source.producer, *source.readers) if each is not node and each is not None)
