@@ -1,6 +1,6 @@
 """Small questions about values and nodes that the no-op, chain and fusion rules share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,7 @@ from optimizer.graph.traits import ELEMENTWISE, REDUCTIONS, RESHAPES
 from optimizer.rewrite import Refusal, require
 
 _GLANCE = 256  # bytes
-_MAX_READERS = 32  # keeps the search for a step linear
+_MAX_READERS = 32  # keeps the search for later readers linear
 _STEPS = ("Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Mod", "Range", "Round", "Sign")
 _CARRIERS = ELEMENTWISE | RESHAPES | {"Concat", "Expand", "Gather", "ReduceMax", "ReduceMin", "Slice", "Transpose"}
 FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
@@ -138,16 +138,28 @@ def ends_fused_idiom(node: Node) -> bool:
     return False
 
 
+def _nearby_uses(value: Value) -> Iterator[tuple[Node, int]]:
+    """The first uses of a value, and of those that elementwise ops and moves make from it."""
+    values = [value]
+    for each in values:
+        for reader, index in islice(each.uses, _MAX_READERS):
+            yield reader, index
+            if reader.op in _CARRIERS and len(values) < _MAX_READERS and reader.output not in values:
+                values.append(reader.output)
+
+
 def require_smooth_readers(value: Value) -> None:
     """Refuse if a float soon meets a step, which turns a change in its last digit into a whole one.
 
     Floor(11 * 13 / 11) is 13, and Floor(11 * (13 / 11)) is 12. Models compute sizes and indices like that.
     """
-    values = [value]
-    for each in values:
-        for reader, index in islice(each.uses, _MAX_READERS):
-            truncates = reader.op in ("Cast", "CastLike") and reader.output.dtype not in (*FLOATS, TensorProto.BFLOAT16)
-            is_step = reader.op in _STEPS or truncates or (reader.op in ("Resize", "Upsample") and index > 0)
-            require(not is_step, f"the {reader.op} after it could turn a change in rounding into a whole step")
-            if reader.op in _CARRIERS and len(values) < _MAX_READERS and reader.output not in values:
-                values.append(reader.output)
+    for reader, index in _nearby_uses(value):
+        truncates = reader.op in ("Cast", "CastLike") and reader.output.dtype not in (*FLOATS, TensorProto.BFLOAT16)
+        is_step = reader.op in _STEPS or truncates or (reader.op in ("Resize", "Upsample") and index > 0)
+        require(not is_step, f"the {reader.op} after it could turn a change in rounding into a whole step")
+
+
+def require_no_nan_test(value: Value, op: str) -> None:
+    """Refuse if the model soon asks whether the value is finite, which it more often is when `op` computes it."""
+    is_tested = any(reader.op in ("Equal", "IsInf", "IsNaN") for reader, _ in _nearby_uses(value))
+    require(not is_tested, f"the model tests its result for NaN or infinity, which {op} gives in fewer cases")

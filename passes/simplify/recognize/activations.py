@@ -6,7 +6,7 @@ from typing import Any
 
 from optimizer.graph import Node, Value
 from optimizer.rewrite import Patch, require, rule
-from passes.simplify.facts import require_smooth_readers
+from passes.simplify.facts import require_no_nan_test, require_smooth_readers
 from passes.simplify.recognize.formulas import Formulas
 from passes.simplify.recognize.matching import (
     ARITHMETIC,
@@ -109,6 +109,7 @@ def softplus_from_exp(log: Node) -> Patch | None:
     if not f.equal(f.of(log.output), f.apply("Log", 1 + f.apply("Exp", f.x))):
         return None
     f.nodes(log.output)
+    require_no_nan_test(log.output, "Softplus")
     require_op("Softplus", f.source)
     patch = Patch(log)
     return patch.replace(log.output, patch.op("Softplus", f.source))

@@ -25,6 +25,7 @@ from passes.simplify.recognize.polynomial import Polynomial
 Weight: TypeAlias = Value | float
 
 _HALF_ROUND_TRIP = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.FLOAT16)
+_MOST_READERS = 32  # past that, reading the formula is cheaper than ruling it out
 _MOST_SPELT_OUT = 256
 """A uniform scale or bias with more elements is not stored, so that the file does not grow."""
 
@@ -106,7 +107,7 @@ def _squared_tensor(root: Node) -> Value | None:
 
 
 def _replace_normalization(root: Node, source: Value, is_centred: bool) -> Patch | None:
-    if is_centred and not any(reader.op in STATISTICS for reader, _ in source.uses):
+    if is_centred and len(source.uses) <= _MOST_READERS and not any(each.op in STATISTICS for each in source.readers):
         return None
     f = Formulas(source)
     spread = f.of(root.input())

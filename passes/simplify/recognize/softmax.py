@@ -6,6 +6,7 @@ from typing import Any
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
 from optimizer.rewrite import Patch, Refusal, require, rule
+from passes.simplify.facts import require_no_nan_test
 from passes.simplify.recognize.formulas import READABLE, Formulas
 from passes.simplify.recognize.matching import first_patch, first_shared, patch_at, possible_results, require_op
 
@@ -56,8 +57,7 @@ def _replace_norm(f: Formulas, result: Value) -> Patch | None:
 
 def _replace(f: Formulas, result: Value, op: str, **attributes: Any) -> Patch:
     f.nodes(result)
-    looks_for_nan = any(reader.op in ("IsInf", "IsNaN") for reader in result.readers)
-    require(not looks_for_nan, f"the model tests its result for NaN, which {op} gives in fewer cases")
+    require_no_nan_test(result, op)
     require_op(op, f.source)
     [axis], opset = f.axes, result.graph.model.opset
     if op != "LpNormalization" and opset < 13:

@@ -52,3 +52,23 @@ def test_a_flag_that_chose_a_failing_branch_still_fails():
     outcome = check(model, None, feeds=feeds)
     with pytest.raises(Exception, match="unsupported_branch"):
         run(outcome.model, feeds | {"c": np.array(True)})
+
+
+def test_a_box_filter_on_whole_numbers_stays_exact():
+    text = "g (float[n,1,7,7] x) => (float[n,1,1,1] y) { s = Conv(x, w) m = Div(s, area) y = Floor(m) }"
+    model = parse(text, w=np.ones((1, 1, 7, 7), np.float32), area=np.float32(49))
+    pixels = np.arange(256, dtype=np.float32).repeat(49).reshape(-1, 1, 7, 7)
+    assert_equivalent(model, rewrite(model, None).model, {"x": pixels})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = ReduceL2 <axes = [1]> (x) d = Div(x, n) t = Neg(d) c = IsNaN(t)",
+        "n = ReduceL2 <axes = [1]> (x) t = Div(x, n) c = Equal(t, t)",
+        "e = Exp(x) s = Add(e, one) t = Log(s) c = IsInf(t)",
+    ],
+)
+def test_a_result_that_is_tested_for_nan_keeps_it(body):
+    model = parse(f"g (float[2,2] x) => (bool[2,2] c) {{ {body} }}", one=np.float32(1))
+    assert_equivalent(model, rewrite(model, None).model, {"x": np.float32([[0, 0], [1, 1000]])})
