@@ -49,9 +49,9 @@ def rename(graph, new_name):
             node.output[:] = [name and new_name(name) for name in node.output]
 
 
-def inferred(model):
+def inferred(model, follow_values=False):
     try:
-        return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+        return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True, data_prop=follow_values)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         raise Unfit from None
 

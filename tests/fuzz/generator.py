@@ -128,7 +128,7 @@ def runnable_case(model, rng):
     for attempt in range(7):
         try:
             feeds = _feeds(model, rng, attempt)
-            inferred(_with_sizes_of(feeds, model))
+            inferred(_with_sizes_of(feeds, model), follow_values=True)
             runs.append((feeds, session.run(None, feeds)))
         except Exception:
             continue
