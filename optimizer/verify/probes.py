@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto, TypeProto
 
 from optimizer.errors import UsageError
-from optimizer.graph import Array, Model, Node, Tensor, Value
+from optimizer.graph import Array, Model, Node, Shape, Tensor, Value
 from optimizer.graph.dims import evaluate, symbols
 from optimizer.verify.closeness import holds_floats, is_float
 from optimizer.verify.datasets import Feeds, read_datasets
@@ -33,8 +33,11 @@ class Probe(NamedTuple):
 
 
 class _Input(NamedTuple):
-    value: Value
+    """A copy of the facts: shape inference clears those of the graph for a moment whenever it starts afresh."""
+
     name: str
+    dtype: int
+    shape: Shape | None
     type: TypeProto
     role: Role
     guesses: list[tuple[int, ...]]
@@ -53,7 +56,7 @@ class Prober:
         self._thresholds = find_thresholds(nodes)
         self._search = SizeSearch(graph.required_inputs, nodes)
         self._inputs = [
-            _Input(value, value.name, graph.inputs[value].type, roles[value], _guesses(value))
+            _Input(value.name, value.dtype, value.shape, graph.inputs[value].type, roles[value], _guesses(value))
             for value in graph.required_inputs
         ]
         self._defaults = _smallest_defaults(model, fixed)
@@ -73,7 +76,7 @@ class Prober:
     def turns(self) -> list[tuple[int, Style]]:
         """The runs that are worth their cost. The first is the one that the others depend on."""
         steered = [len(steering_values(each.role.choices)) for each in self._inputs if _is_switch(each)]
-        flags = [2 for each in self._inputs if each.value.dtype == TensorProto.BOOL]
+        flags = [2 for each in self._inputs if each.dtype == TensorProto.BOOL]
         reaches_further = any(abs(number) > 1 for number in self._thresholds)
         if self.is_cheap:
             count = 4 if self._search.has_lengths else 3
@@ -85,7 +88,7 @@ class Prober:
     def attempts(self, turn: int, style: Style, known: list[Sizes]) -> Iterator[Probe]:
         """Inputs to try until one set runs. Sizes that are `known` to work come after a few new ones."""
         fresh = (sizes for sizes in self._search.candidates(turn, self._pinned) if turn > 1 or sizes not in known)
-        has_integers = any(not is_float(each.value.dtype) for each in self._inputs)
+        has_integers = any(not is_float(each.dtype) for each in self._inputs)
         nearby = [self._search.nearby(sizes, self._pinned) for sizes in known[:1]]
         for index, sizes in enumerate(itertools.chain(itertools.islice(fresh, 3), *nearby, known[:1], fresh)):
             yield from self._drawn(sizes, style, turn)
@@ -128,14 +131,14 @@ class Prober:
     def _shape(self, each: _Input, sizes: Sizes, turn: int) -> tuple[int, ...]:
         if each.name in self._shapes:
             return self._shapes[each.name]
-        if each.value.shape is None:
+        if each.shape is None:
             return each.guesses[turn % len(each.guesses)]
-        return tuple(2 if (size := evaluate(dim, sizes)) is None else size for dim in each.value.shape)
+        return tuple(2 if (size := evaluate(dim, sizes)) is None else size for dim in each.shape)
 
     def _sizes_of(self, shapes: dict[str, tuple[int, ...]], option: str | None) -> Sizes:
         sizes: Sizes = {}
         for each in self._inputs:
-            for dim, size in zip(each.value.shape or (), shapes.get(each.name, ()), strict=False):
+            for dim, size in zip(each.shape or (), shapes.get(each.name, ()), strict=False):
                 for name in symbols(dim):
                     if sizes.setdefault(name, size) != size and option:
                         raise UsageError(f"{option}: the dimension '{name}' is given as {sizes[name]} and as {size}")
@@ -143,7 +146,7 @@ class Prober:
 
 
 def _is_switch(each: _Input) -> bool:
-    return bool(each.role.choices) and each.value.shape is not None and all(dim == 1 for dim in each.value.shape)
+    return bool(each.role.choices) and each.shape is not None and all(dim == 1 for dim in each.shape)
 
 
 def _guesses(value: Value) -> list[tuple[int, ...]]:

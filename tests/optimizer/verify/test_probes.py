@@ -5,7 +5,9 @@ import pytest
 
 from optimizer.errors import UsageError
 from optimizer.io.load import build_model, load
+from optimizer.shapes.control import forget
 from optimizer.verify import Verifier, VerifySettings
+from optimizer.verify.probes import Prober
 from tests.harness import parse
 
 
@@ -134,3 +136,10 @@ def test_categories_are_those_that_the_encoder_knows(dtype, categories, known):
         column = Flatten(x)  y = ai.onnx.ml.OneHotEncoder<zeros = 0, {categories}>(column) }}""")
     model.opset_import.add(domain="ai.onnx.ml", version=2)
     assert set(found(model)[0]["x"].ravel().tolist()) == known
+
+
+def test_inputs_can_be_drawn_while_shapes_are_inferred_afresh():
+    model = build_model(load(parse("g (float[2, 3] x) => (float[2, 3] y) { y = Relu(x) }")).skeleton)
+    prober = Prober(model, model.graph.walk(), VerifySettings(), set())
+    forget(model.graph)
+    assert next(prober.attempts(0, "plain", [])).feeds["x"].shape == (2, 3)
