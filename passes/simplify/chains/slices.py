@@ -169,7 +169,8 @@ def rejoin_slices(node: Node) -> Patch | None:
 
 
 def _with_fewer_operands(patch: Patch, concat: Node, operands: list[Value | None]) -> Patch | None:
-    if len(operands) == len(concat.inputs):
+    # Tiling reads a piece through its Split on purpose: a Split that ran later would keep the whole tensor alive.
+    if len(operands) == len(concat.inputs) or concat.mark is not None:
         return None
     only = operands[0] if len(operands) == 1 else None
     return patch.replace(concat.output, only or patch.copy(concat, operands).output)
