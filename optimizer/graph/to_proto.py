@@ -1,5 +1,6 @@
 """Turning the IR back into protobufs. Large tensors become stubs."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
@@ -21,7 +22,7 @@ class Skeleton(NamedTuple):
 
 def model_to_skeleton(model: Model) -> Skeleton:
     if model.changed:
-        _rename_shadowing_values(model.graph, [])
+        rename_shadowing_values(model.graph)
     skeleton = Skeleton(ModelProto(), model.blobs.copy())
     skeleton.proto.CopyFrom(model.header)
     write_graph(model.graph, skeleton.proto.graph, skeleton.blobs)
@@ -97,7 +98,7 @@ def _agrees(info: ValueInfoProto, value: Value) -> bool:
     )
 
 
-def _rename_shadowing_values(graph: Graph, outer_scopes: list[set[str]]) -> None:
+def rename_shadowing_values(graph: Graph, outer_scopes: Sequence[set[str]] = ()) -> None:
     """A subgraph may reuse a name that the outer graph defines later, which stops being valid when nodes move."""
     if outer_scopes:
         for value in graph.values():
@@ -106,4 +107,4 @@ def _rename_shadowing_values(graph: Graph, outer_scopes: list[set[str]]) -> None
     if subgraphs := [subgraph for node in graph.nodes for subgraph in node.subgraphs]:
         scopes = [*outer_scopes, {value.name for value in graph.values()}]
         for subgraph in subgraphs:
-            _rename_shadowing_values(subgraph, scopes)
+            rename_shadowing_values(subgraph, scopes)

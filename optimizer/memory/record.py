@@ -6,6 +6,7 @@ from onnx import ModelProto
 
 from optimizer.graph import Model
 from optimizer.memory.policies import find_views
+from optimizer.memory.policies.cpu import overwrite_between_views
 from optimizer.memory.views import Views
 from optimizer.targets import Target, load_target
 
@@ -18,7 +19,9 @@ def device_for(target: Target, policy: str) -> Target:
     return target if target.memory.policy == policy else load_target(policy)._replace(state=target.state)
 
 
-def encode_views(views: Views) -> str:
+def encode_views(views: Views) -> str | None:
+    if not views.links:
+        return None
     entries = [[child.name, link.parent.name, link.starts] for child, link in views.links.items()]
     return json.dumps({"format": FORMAT, "policy": views.memory.policy, "views": entries}, separators=(",", ":"))
 
@@ -36,7 +39,8 @@ def write_record(header: ModelProto, record: str | None) -> None:
 
 
 def views_for(model: Model, target: Target) -> Views:
-    """The target's views. A target with the default policy takes the recorded ones, in its own memory.
+    """The target's views. A target with the default policy takes the recorded ones, in its own memory and
+    with its own elementwise ops in place.
 
     A record is only ever compared: it counts if its policy still finds exactly the same views in the graph.
     """
@@ -47,5 +51,6 @@ def views_for(model: Model, target: Target) -> Views:
             if encode_views(views) == record:
                 views.target, views.memory = target, target.memory
                 views.aligned.clear()
+                overwrite_between_views(views)
                 return views
     return find_views(model, target)

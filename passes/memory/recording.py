@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from onnx import ModelProto
+
 from optimizer.graph import Graph, Node
+from optimizer.graph.to_proto import rename_shadowing_values
 from optimizer.memory.edges import is_marked_copy
 from optimizer.memory.plan import dynamic_inputs
 from optimizer.memory.policies import find_views
@@ -33,7 +36,11 @@ def record_views(policy: str, graph: Graph, context: Context[Any]) -> Iterator[P
         reasons.setdefault(node, []).append(text)
     for node, texts in reasons.items():
         yield Refusal(f"copies {'; '.join(texts)}", node)
-    record = encode_views(views) if views.links else None
-    if record != read_record(context.model.header):
+    if encode_views(views) != read_record(context.model.header):
         note = f"{len(views.links)} views save copying {format_size(context.figures['bytes_saved'])}"
-        yield Patch(graph, note).edit_header(partial(write_record, record=record))
+        yield Patch(graph, note).edit_header(partial(_write, graph, views))
+
+
+def _write(graph: Graph, views: Views, header: ModelProto) -> None:
+    rename_shadowing_values(graph)  # saving would, and the record has to use the names that are in the file
+    write_record(header, encode_views(views))

@@ -49,6 +49,36 @@ def choose_views(views: Views) -> None:
             views.links[value] = Link(cell.anchor, None)
 
 
+def overwrite_between_views(views: Views) -> None:
+    """Run elementwise ops in place where that disturbs none of another policy's views, and costs no memory."""
+    moved = {value for edge in views.all_edges() for value in (edge.source, edge.result)}
+    roots = {value: place.root for value, place in views.locate_all().items()}
+    anchors: dict[Value, Value] = {}
+    for step, node in reversed(list(enumerate(views.lifetimes.steps))):
+        for source in _replaceable_inputs(views, node):
+            is_free = source not in moved and source not in views.external and views.lifetimes.last[source] == step
+            if is_free and compact_size(roots[node.output], None) == compact_size(source, None):
+                anchors[source] = anchors.get(node.output, node.output)
+                views.links[source] = Link(anchors[source], None)
+                views.overwrites[node.output] = source
+                break
+
+
+def _replaceable_inputs(views: Views, node: Node) -> list[Value]:
+    """The inputs that the node could write its result over, if nothing else needed them."""
+    if not node.outputs or not can_run_in_place(node):
+        return []
+    result, planned = node.output, views.lifetimes.first
+    if result not in planned or result.name in views.new_state or not views.element(result):
+        return []
+    return [
+        source
+        for source in node.inputs[: 1 if node.op == "BatchNormalization" else None]
+        if source is not None and source in planned and source.graph is node.graph
+        if source.shape == result.shape and views.element(source) == views.element(result)
+    ]
+
+
 def can_run_in_place(node: Node) -> bool:
     if node.op == "BatchNormalization":
         return not is_training(node)
@@ -71,7 +101,7 @@ class _Planner:
                 self._chain_reshape(edges[0])
             elif edges:
                 self._note_nesting(step, edges)
-            elif node.outputs and can_run_in_place(node):
+            else:
                 self._chain_in_place(step, node)
 
     def nest_cells(self) -> None:
@@ -122,21 +152,12 @@ class _Planner:
             self._join(cell, edge.result)
 
     def _chain_in_place(self, step: int, node: Node) -> None:
-        views, result = self._views, node.output
-        if result not in views.lifetimes.first or result.name in views.new_state or not views.element(result):
-            return
-        for source in node.inputs[: 1 if node.op == "BatchNormalization" else None]:
-            if source is None or source.shape != result.shape:
-                continue
-            if source not in views.lifetimes.first or source.graph is not node.graph:
-                continue
+        for source in _replaceable_inputs(self._views, node):
             cell = self._cell(source)
-            if cell.last > step or cell.lent_until >= step or cell.external:
-                continue
-            if views.element(source) == views.element(result):
+            if cell.last <= step and cell.lent_until < step and not cell.external:
                 cell.writes.append(step)
-                views.overwrites[result] = source
-                self._join(cell, result)
+                self._views.overwrites[node.output] = source
+                self._join(cell, node.output)
                 return
 
     def _note_nesting(self, step: int, edges: list[Edge]) -> None:

@@ -1,9 +1,11 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.harness import check, parse, rewrite
-from tests.optimizer.memory.planning import planned
+from tests.optimizer.memory.planning import planned, random_model
 
 STRIDED = "g (float[2,4,8] x) => (float[2,8,8] y) { a = Sin(x) b = Cos(x) c = Concat<axis=1>(a, b) y = Softmax(c) }"
 
@@ -46,3 +48,31 @@ def test_reorders_that_change_no_bytes_go():
         "buffer-fusing",
         ["Sin", "Reshape", "Neg"],
     )
+
+
+@pytest.mark.parametrize("name", ["buffer-fusing", "special-stages"])
+def test_elementwise_ops_stay_in_place_between_recorded_views(name):
+    text = """g (float[2,64,8] x) => (float[2,2,8] y) {
+        p = Softmax(x)  q = Sin(p)  r = Cos(q)  a = ReduceMax<axes=[1]>(r)  b = Neg(a)  d = Abs(a)
+        c = Concat<axis=1>(b, d)  y = Softmax(c) }"""
+    plan = planned(check(text, name).model)
+    entries = plan.to_json()["tensors"]
+    assert (entries["q"]["overwrites"], entries["r"]["overwrites"], entries["d"]["view_of"]) == ("p", "q", "c")
+    assert plan.peak_bytes <= planned(text).peak_bytes
+
+
+@given(st.integers(0, 10**6), st.sampled_from(["buffer-fusing", "special-stages"]))
+def test_a_plan_of_recorded_views_executes(seed, name):
+    model = rewrite(random_model(seed), name).model
+    entries = planned(model).to_json()["tensors"]
+    assert all(entries[view]["view_of"] == parent for view, parent, _ in (record(model) or {"views": []})["views"])
+
+
+def test_the_record_has_the_name_under_which_a_shadowing_value_is_saved():
+    text = """g (float[2,2,2] x, bool k) => (float[2,4] y) {
+        i = If<then_branch = t () => (float[2,4] u) { s = Sin(x)  f = Flatten(s)  u = Neg(f) },
+               else_branch = e () => (float[2,4] v) { v = Flatten(x) }>(k)
+        s = Cos(i)  y = Neg(s) }"""
+    model = rewrite(parse(text), "buffer-fusing").model
+    assert record(model)["views"] == [["f", "s_1", None]]
+    assert rewrite(model, "buffer-fusing").fired == []
