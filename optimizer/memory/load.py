@@ -8,6 +8,9 @@ import numpy as np
 Block: TypeAlias = tuple[int, int, int]
 """First step, last step and bytes."""
 
+_FEW_BLOCKS = 64
+"""Up to so many are added one by one. More are summed first, so that a wide Concat takes linear time."""
+
 
 class Load:
     def __init__(self, steps: int, blocks: Iterable[Block] = ()) -> None:
@@ -27,9 +30,13 @@ class Load:
             return True
         start = min(first for first, _, _ in blocks)
         window = self.bytes[start : max(last for _, last, _ in blocks) + 1]
-        changed = window.copy()
-        for first, last, size in blocks:
-            changed[first - start : last - start + 1] += size
+        if len(blocks) > _FEW_BLOCKS:
+            shifted = ((first - start, last - start, size) for first, last, size in blocks)
+            changed = window + Load(len(window) - 1, shifted).bytes
+        else:
+            changed = window.copy()
+            for first, last, size in blocks:
+                changed[first - start : last - start + 1] += size
         if changed.max() > max(limit, window.max()):
             return False
         window[:] = changed

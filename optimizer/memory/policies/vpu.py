@@ -13,16 +13,16 @@ OPTIONAL = "optional copy: "
 def choose_views(views: Views) -> None:
     cmx = _Cmx(views, _note_demands(views))
     for edges in views.edges.values():
-        optional: list[Edge] = []
+        optional: dict[Value, Edge] = {}
         for edge in edges:
             if edge.kind == "reshape":
                 views.share_reshape(edge)
             elif edge.kind == "join" and edge.source in views.fast and not _is_required(views, edge, optional):
-                optional.append(edge)
+                optional[edge.source] = edge
             elif edge not in views.copies:
                 views.share(edge)
         if optional:
-            _eliminate_copies(views, optional, cmx)
+            _eliminate_copies(views, list(optional.values()), cmx)
     # A parent that passed its trial is placed before the rest, or the trial would have proved nothing.
     views.fast = dict.fromkeys(cmx.parents) | views.fast
 
@@ -44,9 +44,9 @@ def _note_demands(views: Views) -> list[Value]:
     return [value for value in views.fast if value not in views.external]
 
 
-def _is_required(views: Views, edge: Edge, optional: list[Edge]) -> bool:
+def _is_required(views: Views, edge: Edge, optional: dict[Value, Edge]) -> bool:
     reason = views.obstacle(edge) or views.why_not_linked(edge.source, edge.result, edge.starts)
-    if not reason and any(other.source is edge.source for other in optional):
+    if not reason and edge.source in optional:
         reason = f"'{edge.source.name}' occurs twice, and can lie in one place only"
     if reason:
         views.copies[edge] = reason

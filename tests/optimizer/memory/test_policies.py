@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimizer.io.load import load_model
+from optimizer.memory.load import Load
 from optimizer.memory.plan import plan_memory
 from optimizer.memory.regions import place_roots
 from optimizer.memory.views import Views
@@ -169,3 +170,11 @@ class TestGna:
     def test_views_are_contiguous(self):
         plan = planned(graph("a = Sin(x) s = Slice(a, k32, k64, k1) y = Neg(s)", "2,64"), "gna")
         assert "has to be contiguous" in reasons(plan)
+
+
+def test_many_blocks_change_the_load_like_few():
+    blocks = [(3 + index % 7, 12 + index % 5, index - 20) for index in range(100)]
+    load, expected = Load(20), Load(20, blocks)
+    assert not load.change_within(blocks, expected.peak() - 1)
+    assert load.change_within(blocks, expected.peak())
+    assert load.bytes.tolist() == expected.bytes.tolist()
