@@ -43,12 +43,17 @@ def nodes_up_to_pool(source: Value, rank: int, pool_ops: Sequence[str]) -> list[
     if not pools:
         return None
     if escapes:
-        raise Refusal(
-            f"'{escapes[0].name}' is also " + ("a graph output" if escapes[0].is_output else "read elsewhere")
-        )
+        fork = escapes[0]
+        while fork is not source and len(fork.uses) == 1 and fork.producer is not None:  # the end of a side branch
+            fork = next(each for each in fork.producer.reads() if each is source or each.producer in reached)
+        raise read_elsewhere(fork)
     require(len(pools) == 1, "its result goes to more than one pool")
     require(not any(value.uses for value in pools[0].outputs[1:]), "the pool's Indices are used")
     return [*(node for node in sorted_nodes(reached) if node is not pools[0]), pools[0]]
+
+
+def read_elsewhere(value: Value) -> Refusal:
+    return Refusal(f"'{value.name}' is also " + ("a graph output" if value.is_output else "read elsewhere"))
 
 
 def copy_for_channels(
@@ -79,7 +84,18 @@ def _channel_axis(parameter: Value, node: Node) -> int | None:
     return None if axis < 0 or shape[axis] == 1 else axis
 
 
+def parameter_shape(value: Value) -> tuple[int, ...]:
+    """The shape of weights that can be sliced: a constant, or a ConstantOfShape, which folding would only enlarge."""
+    if value.made_by("ConstantOfShape") and (shape := value.static_shape) is not None:
+        return shape
+    return constant_tensor(value).shape
+
+
 def _part_of_constant(patch: Patch, value: Value, channels: range, axis: int) -> Value:
+    if fill := value.made_by("ConstantOfShape"):
+        shape = np.array(parameter_shape(value), np.int64)
+        shape[axis] = len(channels)
+        return patch.copy(fill, [shape]).output
     tensor = constant_tensor(value)
     return patch.derived(
         ("channels", value, channels, axis),

@@ -3,12 +3,11 @@
 import math
 from enum import Enum
 
-from onnx import TensorProto
-
 from optimizer.errors import Refusal
 from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.operands import known_shape
 from optimizer.graph.traits import GLOBAL_POOLS, POOLS, RESHAPES
+from optimizer.memory.layout import FLOATS
 from optimizer.shapes.indexing import AxisSlice, axis_slices
 from optimizer.targets import Target
 
@@ -19,7 +18,6 @@ _ACTIVATIONS = frozenset(("Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "Tanh
 ALL_POOLS = POOLS | GLOBAL_POOLS
 SUMS = ("Add", "Sub")
 _ACCUMULATORS = ALL_POOLS | {"Gemm", "MatMul", "Conv", "Mul", *SUMS}
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
 
 
 class Width(Enum):
@@ -29,7 +27,7 @@ class Width(Enum):
 
 def is_signal(value: Value) -> bool:
     """Whether the device would handle the value, unlike shapes and indices."""
-    return value.dtype in _FLOATS
+    return value.dtype in FLOATS
 
 
 def is_activation(node: Node) -> bool:

@@ -18,8 +18,12 @@ def fc_to_conv(layer: Node) -> Patch | None:
     """x @ W = conv(x as [rows, K/k², k, k], W as [M, K/k², k, k]), for the largest k up to 8 that fits."""
     x, matrix = layer.input(0), layer.input(1)
     is_computed = matrix.const is None and matrix not in matrix.graph.initializers
-    if is_computed or matrix.rank not in (1, 2) or layer.opset < 7:
+    if is_computed:
+        require(x.const is None, "its constant is the first factor, not the second")
+        require(not matrix.made_by("ConstantOfShape"), f"its weights '{matrix.name}' are filled in at run time")
         return None
+    require(layer.opset >= 7, "the model's opset is below 7; pass --opset")
+    require(matrix.rank in (1, 2), "its weights are a stack of matrices")
     require(matrix.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16), "only float32 and float16 have a Conv kernel")
     require(constant_tensor(matrix).size, "its weights are empty")
     first, *rest = constant_tensor(matrix).shape

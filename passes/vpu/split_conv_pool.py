@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from optimizer.graph import Node, Value
-from optimizer.graph.operands import constant_tensor, known_shape
+from optimizer.graph.operands import known_shape
 from optimizer.graph.windows import Window, windows_of
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, option, require, rule
 from optimizer.sizes import format_size
 from optimizer.targets.hardware import hardware_obstacles
-from passes.channels import conv_for_channels, copy_for_channels, nodes_up_to_pool
+from passes.channels import conv_for_channels, copy_for_channels, nodes_up_to_pool, parameter_shape
 
 TILE_MARK = "tile of a Conv"
 
@@ -26,7 +26,7 @@ def split_conv_and_pool(conv: Node, context: Context[Options]) -> Patch | None:
     followers = nodes_up_to_pool(conv.output, conv.output.rank or conv.input(1).rank or 0, ("MaxPool", "AveragePool"))
     if followers is None:
         return None
-    pool, channels = followers[-1], constant_tensor(conv.input(1)).shape[0]
+    pool, channels = followers[-1], parameter_shape(conv.input(1))[0]
     channel_bytes = _channel_bytes(conv.output)
     if channels * channel_bytes <= context.options.limit:
         whole, limit = format_size(channels * channel_bytes), format_size(context.options.limit)
@@ -51,7 +51,7 @@ def split_conv_and_pool(conv: Node, context: Context[Options]) -> Patch | None:
 def _input_of_groups(patch: Patch, conv: Node, groups: range) -> Value:
     if len(groups) == conv.attr("group"):
         return conv.input(0)
-    width = constant_tensor(conv.input(1)).shape[1]
+    width = parameter_shape(conv.input(1))[1]
     return patch.op("Slice", conv.input(0), starts=[groups.start * width], ends=[groups.stop * width], axes=[1])
 
 

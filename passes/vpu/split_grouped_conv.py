@@ -1,9 +1,8 @@
 """A grouped Conv as one plain Conv for each group."""
 
 from optimizer.graph import Node
-from optimizer.graph.operands import constant_tensor
 from optimizer.rewrite import Pass, Patch, require, rule
-from passes.channels import conv_for_channels
+from passes.channels import conv_for_channels, parameter_shape
 
 
 @rule("Conv")
@@ -12,7 +11,7 @@ def split_conv_by_group(conv: Node) -> Patch | None:
     count, shape = conv.attr("group"), conv.input(1).shape
     if count == 1 or (shape and shape[1] == 1):
         return None
-    filters, inputs_per_group = constant_tensor(conv.input(1)).shape[:2]
+    filters, inputs_per_group = parameter_shape(conv.input(1))[:2]
     require(filters and filters % count == 0, "its filters do not divide into its groups")
     size = filters // count
     patch = Patch(conv, f"{count} groups of {size} filters")

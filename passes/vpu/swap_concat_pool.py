@@ -4,7 +4,7 @@ from optimizer.graph import Node
 from optimizer.graph.operands import known_shape
 from optimizer.graph.traits import ACTIVATIONS
 from optimizer.rewrite import Pass, Patch, Refusal, rule
-from passes.channels import copy_for_channels, nodes_up_to_pool
+from passes.channels import copy_for_channels, nodes_up_to_pool, read_elsewhere
 from passes.vpu.split_conv_pool import SPLIT_CONV_POOL
 
 
@@ -16,6 +16,8 @@ def move_above_concat(concat: Node) -> Patch | None:
         return None
     followers = _movable_nodes(concat, rank)
     if not followers:
+        if len(concat.output.uses) > 1 and any(reader.op in ACTIVATIONS for reader in concat.output.readers):
+            raise read_elsewhere(concat.output)
         return None
     patch = Patch(followers[-1])
     start, results = 0, []

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from tests.harness import check, check_refused, parse
 from tests.passes.drafts import Draft, attributes
 
+FILLED = "g (float[1,4] x) => (float[1,2] y) { w = ConstantOfShape(shape) y = MatMul(x, w) }"
+
 
 def layer(call, dtype="float", size=4, **weights):
     return parse(f"g ({dtype}[1,{size}] x) => ({dtype}[1,?] y) {{ y = {call} }}", **weights)
@@ -46,6 +48,10 @@ def test_the_kernel_is_the_largest_that_fits(size, side):
         (parse("g (float[1,4] x, float[4,2] w) => (float[1,2] y) { y = MatMul(x, w) }", w=(4, 2)), "--freeze"),
         (layer("MatMul(x, w)", "double", w=np.ones((4, 2))), "only float32"),
         (layer("MatMul(x, w)", w=(4, 0)), "empty"),
+        (layer("MatMul(x, w)", w=(2, 4, 3)), "stack of matrices"),
+        (parse("g (float[4,2] x) => (float[3,2] y) { y = MatMul(w, x) }", w=(3, 4)), "first factor"),
+        (parse(FILLED, shape=np.array([4, 2])), "filled in at run time"),
+        (parse("g (float[1,4] x) => (float[1,2] y) { y = MatMul(x, w) }", 6, w=(4, 2)), "below 7"),
         (layer("Gemm<alpha=1000.0>(x, w)", "float16", w=np.full((4, 2), 100, np.float16)), "out of range"),
     ],
 )

@@ -94,3 +94,10 @@ def test_any_conv_and_pool(data):
     limit = tile * math.prod(sizes[:-1]) * 16
     outcome = draft.check(f"split-conv-pool:limit={limit}:tiles={tile}", y)
     assert outcome.counts["Conv"] == channels // tile * (1 + draft.nested)
+
+
+def test_weights_that_are_filled_in_at_run_time_are_split_too():
+    text = f"""g (float[1,4,8,8] x) => (float[1,8,4,4] y) {{
+        w = ConstantOfShape<value = float[1] {{0.5}}>(shape)  c = Conv(x, w)  y = {POOL}(c) }}"""
+    counts = check(parse(text, shape=np.array([8, 4, 1, 1])), SMALL).counts
+    assert (counts["Conv"], counts["ConstantOfShape"]) == (2, 2)

@@ -53,3 +53,9 @@ def test_an_activation_moves_even_if_its_pool_cannot():
 )
 def test_refusals(model, reason):
     check_refused(model, "swap-concat-pool", reason)
+
+
+@pytest.mark.parametrize("follower", [POOL, "Relu"])
+def test_a_second_reader_is_blamed_on_the_value_that_it_reads(follower):
+    model = after_concat(f"y = {follower}(c) n = Neg(c) z = Exp(n)", outputs=", float[1,4,4,4] z")
+    check_refused(model, "swap-concat-pool", "'c' is also read elsewhere")
