@@ -28,7 +28,14 @@ class Builder:
         self.opset = patch.graph.model.opset
         self.suffix = ""
         """Follows the op type in the names of new nodes."""
-        self._integers: dict[tuple[int, ...], Value] = {}
+        self._integers: dict[tuple[int, ...], Value] = {
+            tuple(value.const.array().tolist()): value
+            for value in patch.graph.initializers
+            if value.const is not None
+            and value.dtype == TensorProto.INT64
+            and value.rank == 1
+            and value.const.size <= 16
+        }
         self._weights: dict[tuple[object, ...], Value] = {}
 
     def integers(self, items: Sequence[int]) -> Value:
@@ -36,6 +43,11 @@ class Builder:
         if key not in self._integers:
             self._integers[key] = self.patch.constant(key, TensorProto.INT64)
         return self._integers[key]
+
+    def scalar(self, number: float, dtype: int) -> Value:
+        if (number, dtype) not in self._weights:
+            self._weights[number, dtype] = self.patch.constant(number, dtype)
+        return self._weights[number, dtype]
 
     def node(self, op: str, *inputs: Value, outputs: int = 1, **attributes: Any) -> Node:
         return self.patch.node(op, *inputs, outputs=outputs, name=op + self.suffix, **self._shared(op, attributes))

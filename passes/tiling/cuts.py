@@ -219,7 +219,7 @@ def _partial_reduction(size: int) -> Callable[[Tile], list[Value]]:
         (part,) = tile.copy()
         if tile.node.op not in ("GlobalAveragePool", "ReduceMean"):
             return [part]
-        return [tile.builder.op("Mul", part, tile.builder.patch.constant(tile.rows.length / size, part.dtype))]
+        return [tile.builder.op("Mul", part, tile.builder.scalar(tile.rows.length / size, part.dtype))]
 
     return build
 

@@ -89,33 +89,36 @@ class Fitter:
         coarse_time = _time(coarse.tilings)
         trials, seen, best = [coarse], {coarse.tilings}, coarse
         for _ in range(_ATTEMPTS):
-            for tilings in self._variations(best):
+            time_limit = coarse_time + _REFINEMENT_TIME * work * (2 if self._excess(best, budget) > _FAR_OFF else 1)
+            for tilings in self._variations(best, budget):
                 if self._excess(trials[-1], trials[-1].peak) <= 1:
                     return trials[-1]
                 if tilings in seen or self._nodes_tried > _REFINEMENT_NODES:
                     continue
                 seen.add(tilings)
-                is_far_off = all(self._excess(trial, budget) > _FAR_OFF for trial in trials)
-                time_limit = coarse_time + _REFINEMENT_TIME * work * (2 if is_far_off else 1)
                 is_cheap = _time(tilings) <= time_limit and _extra_macs(tilings) <= EXTRA_MACS * macs
                 if is_cheap and (trial := self._try(tilings)).peak <= budget:
                     trials.append(trial)
             lowest = min(trials, key=lambda trial: trial.footprint)
-            if lowest.footprint > 0.95 * best.footprint:
+            # Smaller tiles lower the plan too, so the goal can recede; a clear gain for the budget is then enough.
+            if lowest.footprint > 0.95 * best.footprint or self._excess(lowest, budget) <= 1 / _FAR_OFF:
                 break
             best = lowest
         good = [trial for trial in trials if self._excess(trial, budget) <= 1]
         return min(good, key=lambda trial: _time(trial.tilings), default=best)
 
-    def _variations(self, trial: Trial) -> Iterator[Tilings]:
+    def _variations(self, trial: Trial, budget: int) -> Iterator[Tilings]:
         """Smaller tiles; no recomputation, which gives each layer's tiles another shape; and more regions."""
         timeline = self._search.timeline
         tiled_macs = sum(timeline.macs(node) for tiling in trial.tilings for node in tiling.region.cuts)
         share = EXTRA_MACS * sum(map(timeline.macs, timeline.nodes)) / max(tiled_macs, 1)
-        for scale in (Fraction(1), Fraction(3, 4), Fraction(1, 2)):
+        is_far_off = self._excess(trial, budget) > _FAR_OFF
+        for scale in (Fraction(1, 2),) if is_far_off else (Fraction(1), Fraction(3, 4), Fraction(1, 2)):
             finer = tuple(self._finer(tiling, scale, share) for tiling in trial.tilings)
             yield finer
-            if 8 * sum(len(each.recomputed) for each in finer) > sum(len(each.region.cuts) for each in finer):
+            if scale == 1 and 8 * sum(len(each.recomputed) for each in finer) > sum(
+                len(each.region.cuts) for each in finer
+            ):
                 yield tuple(Tiling(each.region, each.pitch) for each in finer)
         if len(trial.tilings) > 1 and (tilings := self._search.fastest(trial.peak * 3 // 4)):
             added = [new for new in tilings if not any(new.region.overlaps(old.region) for old in trial.tilings)]
@@ -137,7 +140,8 @@ class Fitter:
             Fraction(height, rows) for height in range(int(pitch * rows), math.ceil(pitch * rows * 7 / 8) - 1, -1)
         ]
         pitch = min(nearby[:16], key=lambda each: (1 + plain.lead - 1e-9) % each / each, default=pitch)
-        return Tiling(tiling.region, pitch, with_recomputation(plain, pitch, share).recomputed)
+        recomputed = tiling.recomputed and with_recomputation(plain, pitch, share).recomputed
+        return Tiling(tiling.region, pitch, recomputed)
 
     def _try(self, tilings: Tilings) -> Trial:
         """The greedy allocator's arena is quick to find, and the full planner never does worse."""

@@ -38,3 +38,8 @@ def test_every_budget_from_the_least_upwards_is_met(model, share):
     budget = int(least + share**2 * (untiled - least))
     fitted = rewritten(model, f"fit-memory:budget={budget}:max-tiles=16")
     assert arena(fitted, steps=0) <= budget or arena(fitted) <= budget
+
+
+@given(networks, st.sampled_from(["tile-rows", "tile-channels", "fit-memory:max-tiles=8"]))
+def test_clean_up_leaves_tiles_alone(model, passes):
+    assert rewrite(rewrite(rewrite(model, None).model, passes).model, None).fired == []
