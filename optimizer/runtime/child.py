@@ -55,7 +55,7 @@ class Runtime:
         """
         self._any_opset = any_opset
         self._newest_opset: int | None = None
-        self._timeout = timeout
+        self.timeout = timeout
         self._libraries = [str(Path(library).resolve()) for library in libraries]
         self._child: subprocess.Popen[bytes] | None = None
         self._aborted = False
@@ -135,7 +135,7 @@ class Runtime:
             expired.set()
             child.kill()
 
-        timer = threading.Timer(min(self._timeout, threading.TIMEOUT_MAX), expire)
+        timer = threading.Timer(min(self.timeout, threading.TIMEOUT_MAX), expire)
         timer.daemon = True
         try:
             timer.start()
@@ -145,7 +145,7 @@ class Runtime:
         except (EOFError, OSError, pickle.UnpicklingError):
             self.close()
             if expired.is_set():
-                raise HangError(f"onnxruntime did not finish within {self._timeout:g} s") from None
+                raise HangError(f"onnxruntime did not finish within {self.timeout:g} s") from None
             raise CrashError(f"onnxruntime crashed ({_cause_of_death(child.returncode)})") from None
         except BaseException:  # the answer to an interrupted request would be taken for the next one's
             self.close()

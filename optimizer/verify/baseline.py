@@ -20,6 +20,8 @@ from optimizer.verify.verdict import Verification
 
 _FIRST_ATTEMPTS = 60
 _LATER_ATTEMPTS = 10
+_WHILE_LOOP_PATIENCE = 1 / 24
+"""The share of the timeout after which a small model's while loop is tried on tamer values."""
 
 
 class Run(NamedTuple):
@@ -63,6 +65,7 @@ class Baseline:
         self.loads = False
         self.original = self.seeds.stamped(original)
         self._outputs = [info.name for info in original.proto.graph.output]
+        self._may_not_end = self.prober.is_cheap and any(map(_is_while_loop, self.nodes))
         self._one_is_enough = False
         self._raised: BaseException | None = None
         self.runtime.start()
@@ -150,10 +153,12 @@ class Baseline:
         try:
             self.runtime.load(self.original)
             self.loads = True
-            self._run_given() if self.prober.given else self._search()
+            self._run_given() if self.prober.given else self._search_for_runs_that_end()
             if self.seeds.are_needed and self.error and self.runs:  # failed runs drew random numbers too
                 self.runtime.load(self.original)
                 self.runs = [self._run(run.probe) for run in self.runs]
+            if isinstance(self.error, HangError):  # the child that this thread started anew would end with it
+                self.runtime.close()
             if self.runs:
                 self.error = None
             self.runtime.unload()
@@ -171,6 +176,21 @@ class Baseline:
         for given in self.prober.given:
             if not self._keep_first(self.prober.completed(given), _LATER_ATTEMPTS):
                 raise UsageError(f"--input-data: the model does not run on these inputs: {brief(self.error)}")
+
+    def _search_for_runs_that_end(self) -> None:
+        """A loop that waits for convergence may never see it on made-up values, so those get less time."""
+        if not self._may_not_end:
+            return self._search()
+        self.runtime.timeout = self.settings.timeout * _WHILE_LOOP_PATIENCE
+        try:
+            return self._search()
+        except HangError as error:
+            self.error = error
+        finally:
+            self.runtime.timeout = self.settings.timeout
+        self.runtime.load(self.original)
+        for turn in range(2):
+            self._keep_first(self.prober.attempts(turn, "timid", [run.probe.sizes for run in self.runs]), 3)
 
     def _search(self) -> None:
         for turn, style in self.prober.turns():
@@ -210,6 +230,14 @@ class Baseline:
 
     def _run(self, probe: Probe) -> Run:
         return Run(probe, dict(zip(self._outputs, self.runtime.run(probe.feeds), strict=True)))
+
+
+def _is_while_loop(node: Node) -> bool:
+    """Exporters leave out the trip count of one, or give the largest integer."""
+    if node.op != "Loop":
+        return False
+    trips = node.optional_input(0)
+    return trips is None or (trips.const is not None and bool((trips.const.array() >= 2**31 - 1).any()))
 
 
 def brief(error: object) -> str:

@@ -188,3 +188,13 @@ def test_a_crash_or_hang_is_inconclusive_and_leaves_no_process(model, cause, pas
     verification = verify(model, *passes, timeout=2)
     assert verification["verdict"] == "inconclusive" and cause in verification["message"]
     assert set(psutil.Process().children()) <= before
+
+
+def test_a_loop_that_converges_only_on_positive_inputs_is_no_hang_or_crash():
+    square_root = """g (float[16] x) => (float[16] y) <bool go = {1}, float two = {2}, float small = {0.001}> {
+        y = Loop("", go, x) <body = b (int64 i, bool c, float[16] s) => (bool d, float[16] t) {
+            q = Div(x, s)  n = Neg(q)  u = Sub(s, n)  t = Div(u, two)
+            step = Sub(t, s)  size = ReduceL1<keepdims = 0>(step)  done = Less(size, small)  d = Not(done)
+        }>
+    }"""
+    assert_passed(verify(square_root, NEG_AS_MUL, timeout=12))
