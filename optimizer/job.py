@@ -115,11 +115,9 @@ class Job:
 
     def _rewrite(self, model: Model) -> tuple[Rewriter, Step | None]:
         steps, fitting, skip, warnings = self._pipeline.steps, None, self._skip, []
-        if model.opset > (newest := defs.onnx_opset_version()):  # any op may mean something else there
+        if obstacle := _obstacle_to_rewriting(model):
             skip |= {"fit-memory", *(step.definition.name for step in steps)}
-            warnings.append(
-                f"no pass ran: the model has opset {model.opset}, and the installed onnx knows up to {newest}"
-            )
+            warnings.append(f"no pass ran: {obstacle}")
         rewriter = Rewriter(model, self._target, self._runtime, skip, self._settings.progress)
         try:
             self._pipeline.run(rewriter)
@@ -166,6 +164,14 @@ class Job:
         self._progress("executing the memory plan")
         execute_plan(plan, model, verifier, self._runtime)
         self._report["memory"]["executed"] = True
+
+
+def _obstacle_to_rewriting(model: Model) -> str | None:
+    if model.opset > (newest := defs.onnx_opset_version()):  # any op may mean something else there
+        return f"the model has opset {model.opset}, and the installed onnx knows up to {newest}"
+    if model.header.training_info:
+        return "the model has training_info, which may update any weight and read any inner value"
+    return None
 
 
 def execute_plan(plan: Plan, model: Model, verifier: Verifier, runtime: Runtime) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, cast
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, ValueInfoProto
@@ -231,6 +232,13 @@ class Graph:
             for position, node in enumerate(self._order):
                 node.position = position
         return self._order
+
+    @cached_property
+    def annotations(self) -> set[str]:
+        """The initializers that `quantization_annotation` names as scales and zero points. No node need read them."""
+        return {
+            entry.value for each in self.proto.quantization_annotation for entry in each.quant_parameter_tensor_names
+        }
 
     def forget_order(self) -> None:
         self._order = None

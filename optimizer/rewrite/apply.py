@@ -119,7 +119,12 @@ def _is_removable(item: Node | Value) -> bool:
         return item.alive and not any(value.uses for value in item.outputs)
     # Before IR version 4, initializers were listed as inputs without being part of the interface.
     is_interface = item.is_input and (item.const is None or item.graph.owner is not None)
-    return not item.uses and item in item.graph.initializers and not is_interface
+    return (
+        not item.uses
+        and item in item.graph.initializers
+        and not is_interface
+        and item.name not in item.graph.annotations
+    )
 
 
 def _refuse_removal_of_marks(

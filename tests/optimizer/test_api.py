@@ -60,3 +60,20 @@ def test_an_opset_from_the_future_is_not_rewritten():
     result = optimize(model, verify=False)
     assert result.to_proto() == model
     assert "opset 999" in result.report["warnings"][0]
+
+
+def test_weights_that_training_may_update_are_not_fused():
+    model = build()
+    model.training_info.add().update_binding.add(key="filters", value="new_filters")
+    result = optimize(model, verify=False)
+    assert result.to_proto() == model
+    assert "training_info" in result.report["warnings"][0]
+
+
+def test_a_scale_that_only_an_annotation_names_is_kept():
+    model = build()
+    model.graph.quantization_annotation.add(tensor_name="image").quant_parameter_tensor_names.add(
+        key="SCALE_TENSOR", value="scale"
+    )
+    kept = {tensor.name for tensor in optimize(model).to_proto().graph.initializer}
+    assert kept & {"scale", "shift"} == {"scale"}
