@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from optimizer.graph import Model, Value
+from optimizer.graph import Model, Node, Value
 from optimizer.verify.audit import Audit, rounding_error
 from optimizer.verify.baseline import Trial
 from optimizer.verify.closeness import Difference, is_float, measure, worst
 from optimizer.verify.interpreter import Failure
-from optimizer.verify.wiring import Wiring, as_it_was
+from optimizer.verify.wiring import Wiring, as_it_was, reads
 
 _MAX_NOISY_VALUES = 24
 _DRAWS = 4
@@ -45,6 +45,9 @@ def _rounding_explains(audit: Audit, model: Model, trial: Trial, places: Sequenc
     measured = {audit.claims[index].old: error for index, error in audit.errors.items() if error}
     candidates = [value for value in dict.fromkeys(places) if value.const is None and value.graph is model.graph]
     candidates = [value for value in candidates if is_float(value.dtype) or not value.dtype]
+    data = _computed_from_elements(model, audit.baseline.nodes)
+    # Resize's scales and their kin are exact, and a scale of 0.999 would lose a channel.
+    candidates = [value for value in candidates if value in data or (value.rank or 0) > 1]
     inexact = [value for value in candidates if value in measured]
     chosen = [*model.graph.required_inputs, *_spread(inexact), *_spread(candidates)]
     noise = {value: max(4 * rounding_error(value.dtype), 2 * measured.get(value, 0.0)) for value in chosen}
@@ -55,6 +58,15 @@ def _rounding_explains(audit: Audit, model: Model, trial: Trial, places: Sequenc
         if not unexplained:
             return True
     return False
+
+
+def _computed_from_elements(model: Model, nodes: list[Node]) -> set[Value]:
+    """The original's values that depend on more than constants and sizes."""
+    found = set(model.graph.inputs)
+    for node in nodes:
+        if node.op not in ("Shape", "Size") and not found.isdisjoint(reads(node, as_it_was)):
+            found.update(node.outputs)
+    return found
 
 
 def _spread(values: list[Value]) -> list[Value]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from tests.harness import parse
 from tests.optimizer.verify.support import CUSTOM, assert_convicted, assert_passed, drop, one_rule, swap, verify
@@ -157,3 +158,15 @@ def test_a_mask_value_does_not_widen_the_tolerance():
     )
     assert_convicted(verify(model, one_rule("Add", lambda p, n: p.op("Sum", p.op("Abs", n.input(0)), n.input(1)))))
     assert_passed(verify(model, swap("Add", "Sum")))
+
+
+def test_rounding_is_not_simulated_in_the_scales_of_a_resize():
+    model = chaotic()
+    for index in range(8):
+        last = model.graph.node[-1].output
+        last[0] = f"a{index}"
+        model.graph.node.add(op_type="Identity", input=["one"], output=[f"scale{index}"])
+        model.graph.node.add(op_type="Resize", input=[last[0], "", f"scale{index}"], output=[f"r{index}"])
+        model.graph.node.add(op_type="Add", input=[f"r{index}", "x"], output=["y"])
+    model.graph.initializer.append(numpy_helper.from_array(np.ones(1, np.float32), "one"))
+    assert_passed(verify(model, times(1 / 3), drop("Identity")))
