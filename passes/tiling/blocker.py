@@ -8,19 +8,19 @@ from passes.tiling.timeline import Timeline
 _POOLS = GLOBAL_POOLS | REDUCTIONS
 
 
-def describe_blocker(timeline: Timeline, stuck_at: int, budget: int, max_tiles: int) -> str:
-    """`stuck_at` is as far as the search got with `budget`, the largest that it could not meet."""
+def describe_blocker(timeline: Timeline, stuck_at: int, budget: int, reached: int, max_tiles: int) -> str:
+    """`stuck_at` is as far as the search got with `budget`, the largest that it could not meet. It met `reached`."""
     end = len(timeline.nodes)
     first_over = next((p for p in range(stuck_at, end) if timeline.during[p] > budget), end - 1)
     relief = next((p for p in range(first_over + 1, end) if timeline.before[p] < timeline.before[stuck_at]), end)
     nodes = timeline.nodes[min(stuck_at, first_over) : relief]
-    causes = [cause for node in nodes for cause in _causes(timeline, node)]
+    causes = [cause for node in nodes for cause in _causes(timeline, node, reached)]
     # The cause may lie further back, if the largest tensor that is alive here was made whole or had to wait.
     largest = max(timeline.alive_at(stuck_at), key=timeline.held, default=None)
     if largest is not None and largest.producer is not None:
         since = timeline.nodes[timeline.position[largest.producer] : stuck_at]
         pools = [node for node in since if node.op in _POOLS]
-        causes += [cause for node in (largest.producer, *pools[-1:]) for cause in _causes(timeline, node)]
+        causes += [cause for node in (largest.producer, *pools[-1:]) for cause in _causes(timeline, node, reached)]
     size, sentence = max(causes, key=lambda cause: cause[0], default=(0, ""))
     if sentence and 4 * size >= budget:
         return sentence
@@ -30,14 +30,15 @@ def describe_blocker(timeline: Timeline, stuck_at: int, budget: int, max_tiles: 
     )
 
 
-def _causes(timeline: Timeline, node: Node) -> list[tuple[int, str]]:
+def _causes(timeline: Timeline, node: Node, reached: int) -> list[tuple[int, str]]:
     """The bytes that the node forces into memory whatever the tiles, and why."""
     position, subject, causes = timeline.position[node], f"{node.op} '{node.label}'", []
     operands = [*node.reads(), *node.outputs]
     if (reason := timeline.why_uncut(node)) and all(cut.direction != "rows" for cut in timeline.cuts(node)):
         largest = max(operands, key=timeline.held)
         verb = "makes" if largest.producer is node else "needs"
-        causes.append((timeline.held(largest), f"{subject} {verb} {_named(timeline, largest)} whole: {reason}"))
+        if timeline.held(largest) <= reached:  # or else it was cut along another axis
+            causes.append((timeline.held(largest), f"{subject} {verb} {_named(timeline, largest)} whole: {reason}"))
     if node.op in _POOLS and (waiting := timeline.alive_at(position + 1)):
         largest = max(waiting, key=timeline.held)
         sentence = f"{_named(timeline, largest)} has to be kept until {subject} has seen all of its input"

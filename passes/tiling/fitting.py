@@ -72,7 +72,7 @@ class Fitter:
     def _smallest(self) -> Trial:
         """The best of a few tilings around the least budget that the search expects to meet."""
         floor = self._search.least_budget()
-        blocker = describe_blocker(self._search.timeline, floor.stuck_at, floor.missed, self._max_tiles)
+        blocker = describe_blocker(self._search.timeline, floor.stuck_at, floor.missed, floor.met, self._max_tiles)
         best, tried = self._untiled, set()
         for slack in _SLACKS:
             aim = int(floor.met * slack)

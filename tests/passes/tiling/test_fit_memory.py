@@ -121,3 +121,9 @@ def test_dynamic_inputs_are_refused():
 def test_a_budget_must_be_a_size():
     with pytest.raises(UsageError, match="not a size"):
         rewrite(between_convolutions("b = Relu(a)"), "fit-memory:budget=lots")
+
+
+def test_a_tensor_that_was_cut_along_another_axis_is_not_blamed():
+    text = """g (float[1,2,128,4] q, float[1,2,4,128] k, float[1,1,128,128] mask) => (float[1,2,128,4] y) {
+        s = MatMul(q, k) m = Add(s, mask) p = Softmax(m) y = MatMul(p, q) }"""
+    assert "whole" not in failure(parse(text))
