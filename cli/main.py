@@ -1,9 +1,11 @@
 """The entry point. Nothing heavy is imported until a command runs, so that `--help` is instant."""
 
+import atexit
 import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import click
@@ -61,6 +63,15 @@ def _terminate(number: int, frame: object) -> NoReturn:
     sys.exit(128 + number)  # unwinds, which removes staged files and stops the child
 
 
+def _leave_at_once(exit_codes: list[int]) -> None:
+    """Freeing every module and node one by one would add a tenth to a short run."""
+    if exit_codes:
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(exit_codes[0])
+
+
 def main() -> None:
     # A stream that the caller closed is None.
     sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
@@ -69,7 +80,12 @@ def main() -> None:
         signal.signal(signal.SIGHUP, _terminate)
     # A graph is one large web of long-lived objects, which the collector would scan over and over for nothing.
     gc.disable()
+    # numpy's thread pool costs more to start than our few matrix products gain, and spins beside onnxruntime.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    exit_codes: list[int] = []
+    atexit.register(_leave_at_once, exit_codes)  # registered first, so it runs after every other handler
     try:
         opt()
-    finally:
-        gc.freeze()
+    except SystemExit as stop:
+        exit_codes += [stop.code] if isinstance(stop.code, int) else []
+        raise
