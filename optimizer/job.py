@@ -64,7 +64,11 @@ class Job:
 
             model, edited = build_model(convert_opset(reference, settings.opset)), True
 
-        rewriter, fitting = self._rewrite(model)
+        try:
+            rewriter, fitting = self._rewrite(model)
+        except MismatchError:  # rules may rely on the model being valid
+            (verifier or self._new_verifier(reference, build_model(reference))).refuse_invalid()
+            raise
         skeleton = model_to_skeleton(model)
         plan = self._plan(model)
         report["changed"] = edited or model.changed
@@ -104,14 +108,17 @@ class Job:
     def _start_verifier(self, reference: Skeleton, model: Model) -> Verifier | None:
         if not self._settings.verify:
             return None
-        from optimizer.verify import Verifier
-
-        settings = self._settings.for_verification(reference.proto.graph)
-        verifier = self._resources.enter_context(Verifier(reference, model, settings, self._settings.progress))
+        verifier = self._new_verifier(reference, model)
         # Checking each rewrite on its own would vouch for a model that can never run.
         if (contradiction := find_contradiction(model)) and verifier.feeds() is None:
             raise ModelError(f"the model is invalid: {contradiction}")
         return verifier
+
+    def _new_verifier(self, reference: Skeleton, model: Model) -> Verifier:
+        from optimizer.verify import Verifier
+
+        settings = self._settings.for_verification(reference.proto.graph)
+        return self._resources.enter_context(Verifier(reference, model, settings, self._settings.progress))
 
     def _rewrite(self, model: Model) -> tuple[Rewriter, Step | None]:
         steps, fitting, skip, warnings = self._pipeline.steps, None, self._skip, []

@@ -16,6 +16,9 @@ _DTYPES = frozenset(TensorProto.DataType.values()) - {TensorProto.UNDEFINED}
 
 def validate(model: Model) -> None:
     newest = defs.onnx_opset_version()
+    for info in (*model.graph.inputs.values(), *model.graph.output_infos):
+        if (dtype := info.type.tensor_type.elem_type) and model.opset <= newest:
+            _check_type(info.name, dtype, ())
     for graph in model.graph.graphs():
         for value, stored in graph.initializers.items():
             if isinstance(stored, Tensor):
@@ -89,6 +92,8 @@ def _check_attributes(node: Node) -> None:
         if expected.get(name, kind) != kind:
             found, wanted = map(AttributeProto.AttributeType.Name, (kind, expected[name]))
             raise ModelError(f"attribute '{name}' of node '{node.label}' is {found}, but {node.op} takes {wanted}")
+    if "group" in given and "group" in expected and node.attrs["group"] < 1:
+        raise ModelError(f"node '{node.label}' has group = {node.attrs['group']}, but {node.op} needs at least 1")
     for name in _required_attributes(node.op, node.opset):
         if name not in given:
             raise ModelError(f"node '{node.label}' lacks the attribute '{name}', which {node.op} requires")

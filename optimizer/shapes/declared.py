@@ -25,14 +25,14 @@ def _is_fixed(dim: TensorShapeProto.Dimension) -> bool:
     return dim.HasField("dim_value") and dim.dim_value >= 0
 
 
-def input_facts(name: str, proto: TypeProto) -> Facts:
-    """What the main graph's declaration promises of an input."""
+def input_facts(name: str, proto: TypeProto, has_default: bool = False) -> Facts:
+    """What the main graph's declaration promises of an input. A default keeps its size whatever the others have."""
 
     def size_of(axis: int, dim: TensorShapeProto.Dimension) -> Dim:
         if _is_fixed(dim):
             return dim.dim_value
         is_named = isinstance(dim.dim_param, str) and dim.dim_param.strip() not in UNNAMED
-        return symbol(dim.dim_param) if is_named else unnamed_symbol(name, axis)
+        return symbol(dim.dim_param) if is_named and not has_default else unnamed_symbol(name, axis)
 
     return from_type(proto, size_of)
 

@@ -34,7 +34,7 @@ def _infer_afresh(graph: Graph, floors: dict[Dim, int]) -> None:
     graph.floors = floors
     for value, info in graph.inputs.items():
         if value.const is None:
-            learn(value, input_facts(value.name, info.type))
+            learn(value, input_facts(value.name, info.type, value in graph.initializers))
     _infer_graph(graph)
 
 

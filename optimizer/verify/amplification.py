@@ -75,5 +75,6 @@ def _spread(values: list[Value]) -> list[Value]:
 
 def _is_as_large(moved: Difference, seen: Difference) -> bool:
     if seen.unlike or moved.unlike:
-        return "shape" in moved.unlike or moved.unlike == seen.unlike
+        overflows = "NaN" in moved.unlike and not seen.unlike
+        return overflows or "shape" in moved.unlike or moved.unlike == seen.unlike
     return moved.absolute * _MARGIN >= seen.absolute

@@ -11,7 +11,17 @@ from optimizer.graph import Model, Node, Value
 from optimizer.graph.tensor import onnx_dtype
 from optimizer.verify.assemble import header_for
 from optimizer.verify.baseline import Baseline, brief
-from optimizer.verify.closeness import END_TO_END, LOCAL, Difference, Tolerance, holds_floats, is_all_nan, measure
+from optimizer.verify.closeness import (
+    END_TO_END,
+    LOCAL,
+    Difference,
+    Tolerance,
+    are_telling,
+    holds_floats,
+    is_all_nan,
+    measure,
+    sample_of,
+)
 from optimizer.verify.history import Claim
 from optimizer.verify.interpreter import Bench, Failure, Interpreter, UnloadableError
 from optimizer.verify.probes import Probe
@@ -51,6 +61,7 @@ class Audit:
         header = header_for(baseline.original, model)
         self._bench = Bench(baseline.runtime, header, baseline.seeds, is_new, lacks_kernels=not baseline.loads)
         self._wiring = wiring
+        self._samples: dict[int, list[Any]] = {}
 
     def check(self, indices: Sequence[int], probe: Probe, strict: bool = False) -> Mismatch | None:
         """The first of these claims that is wrong. With `strict`, a dropped op must not matter to tiny elements."""
@@ -87,6 +98,10 @@ class Audit:
     def unconfirmed(self, indices: Sequence[int]) -> list[int]:
         return [index for index in indices if index not in self.errors]
 
+    def has_varied(self, index: int) -> bool:
+        """Whether the values that confirmed a claim without a rewrite were telling."""
+        return are_telling(self._samples.get(index, []))
+
     def interpreter(self, probe: Probe, wiring: Wiring | None = None, **options: Any) -> Interpreter:
         source = self.baseline.prober.source(probe.sizes, probe.style, probe.turn)
         return Interpreter(self._bench, wiring or self._wiring, probe.feeds, source, **options)
@@ -122,6 +137,8 @@ class Audit:
                 self.obstacles.setdefault(index, f"'{claim.old.name}' is all NaN on the inputs tried")
             else:
                 self.errors[index] = max(self.errors.get(index, 0.0), difference.relative)
+            if claim.rewrite is None and not isinstance(old, Failure):
+                self._samples.setdefault(index, []).append(sample_of(old))
         return suspects
 
     def _tolerance(self, claim: Claim, old: Any, interpreter: Interpreter, strict: bool) -> Tolerance:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optimizer.errors import UsageError
+from optimizer.errors import ModelError, UsageError
 from optimizer.graph import Model, Node
 from optimizer.graph.to_proto import Skeleton
 from optimizer.runtime.child import CrashError, HangError, RunError, Runtime
 from optimizer.verify.closeness import END_TO_END, Difference, has_non_finite, is_telling, measure, worst
+from optimizer.verify.interface import is_invalid
 from optimizer.verify.probes import MAX_INPUT_ELEMENTS, Probe, Prober
 from optimizer.verify.seeds import Seeds
 from optimizer.verify.settings import VerifySettings
@@ -48,15 +49,15 @@ class Trial(NamedTuple):
 
 
 class Baseline:
-    def __init__(self, original: Skeleton, model: Model, settings: VerifySettings, fixed: Iterable[str] = ()) -> None:
-        """Reads `model`, the original's IR, before it returns. `fixed` names defaults not to override."""
+    def __init__(self, original: Skeleton, model: Model, settings: VerifySettings, rival: Model | None = None) -> None:
+        """Reads `model`, the original's IR, before it returns. `rival` is a second model for which there is no log."""
         for library in settings.custom_op_libraries:
             if not library.is_file():
                 raise UsageError(f"--custom-op-library: {library} is not a file")
         self.settings = settings
         self.tolerance = END_TO_END._replace(rtol=settings.rtol, atol=settings.atol)
         self.nodes: list[Node] = model.graph.walk()
-        self.prober = Prober(model, self.nodes, settings, set(fixed))
+        self.prober = Prober(model, self.nodes, settings, rival)
         self.seeds = Seeds(original.proto, settings.seed)
         self.runtime = Runtime(settings.timeout, settings.custom_op_libraries, any_opset=True)
         self.runs: list[Run] = []
@@ -66,6 +67,8 @@ class Baseline:
         self.original = self.seeds.stamped(original)
         self._outputs = [info.name for info in original.proto.graph.output]
         self._may_not_end = self.prober.is_cheap and any(map(_is_while_loop, self.nodes))
+        self._has_rival = rival is not None
+        self._has_drawn = False
         self._one_is_enough = False
         self._raised: BaseException | None = None
         self.runtime.start()
@@ -99,6 +102,12 @@ class Baseline:
     def telling_outputs(self) -> list[str]:
         return [name for name in self._outputs if any(is_telling(run.outputs[name]) for run in self.runs)]
 
+    def refuse_invalid(self) -> None:
+        """Raises if onnxruntime refuses the original for a fault of the model, and not for a kernel that it lacks."""
+        self._has_answered.wait()
+        if not (self.loads or self.is_fatal or self._raised) and is_invalid(self.original.proto, str(self.error)):
+            raise ModelError(f"the model is invalid: {brief(self.error)}")
+
     def remedy(self, error: RunError | None = None) -> str:
         """The option that would let verification finish."""
         error = error or self.error
@@ -116,7 +125,7 @@ class Baseline:
         names = [info.name for info in model.proto.graph.output]
         try:
             for run in self.runs:
-                if not trials:
+                if not trials or self.seeds.are_needed:
                     self.runtime.load(model)
                 outputs = dict(zip(names, self.runtime.run(run.probe.feeds), strict=True))
                 trials.append(
@@ -154,9 +163,6 @@ class Baseline:
             self.runtime.load(self.original)
             self.loads = True
             self._run_given() if self.prober.given else self._search_for_runs_that_end()
-            if self.seeds.are_needed and self.error and self.runs:  # failed runs drew random numbers too
-                self.runtime.load(self.original)
-                self.runs = [self._run(run.probe) for run in self.runs]
             if isinstance(self.error, HangError):  # the child that this thread started anew would end with it
                 self.runtime.close()
             if self.runs:
@@ -206,6 +212,11 @@ class Baseline:
             self._keep_first(self.prober.attempts(0, "timid", []), 3)
         for probe in self.prober.extras(first.probe):
             self._keep_first([probe], 1)
+        # A few elements seldom pass a threshold. Where only outputs speak, a few of those show little too.
+        counts = [sum(map(_size, first.probe.feeds.values()))] if self._has_rival or self.prober.has_thresholds else []
+        counts += [*map(_size, first.outputs.values())] if self._has_rival else []
+        for probe in self.prober.refills(first.probe, min(counts)) if counts else ():
+            self._keep_first([probe], 1)
 
     def _keep_first(self, probes: Iterable[Probe], most: int) -> bool:
         deadline = time.monotonic() + self.settings.timeout
@@ -229,6 +240,9 @@ class Baseline:
         return False
 
     def _run(self, probe: Probe) -> Run:
+        if self._has_drawn:  # only a new session draws the same random numbers again
+            self.runtime.load(self.original)
+        self._has_drawn = self.seeds.are_needed
         return Run(probe, dict(zip(self._outputs, self.runtime.run(probe.feeds), strict=True)))
 
 
@@ -238,6 +252,10 @@ def _is_while_loop(node: Node) -> bool:
         return False
     trips = node.optional_input(0)
     return trips is None or (trips.const is not None and bool((trips.const.array() >= 2**31 - 1).any()))
+
+
+def _size(content: Any) -> int:
+    return sum(map(_size, content)) if isinstance(content, list) else getattr(content, "size", 1)
 
 
 def brief(error: object) -> str:

@@ -11,6 +11,7 @@ from optimizer.graph.tensor import onnx_dtype
 
 _FLOATS = frozenset(number for name, number in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE")
 _HALF_PRECISION_RTOL: dict[int, float] = {TensorProto.FLOAT16: 4e-3, TensorProto.BFLOAT16: 3e-2}
+_MAX_POOLED = 64
 _SMALLEST_MASK = 5e3
 _LARGEST_FIGURE = float(np.finfo(np.float64).max)
 
@@ -147,6 +148,19 @@ def has_non_finite(value: Any) -> bool:
     return holds_floats(value) and not np.isfinite(_widened(value)).all()
 
 
+def sample_of(value: Any) -> Any:
+    """A copy of a few thousand elements from all over a tensor."""
+    return value.reshape(-1)[:: value.size // 4096 | 1].copy() if isinstance(value, np.ndarray) else value
+
+
+def are_telling(values: list[Any]) -> bool:
+    """Whether what one value held in several runs is telling: in one of them, or, if it is small, taken together."""
+    if any(map(is_telling, values)):
+        return True
+    small = [value for value in values if isinstance(value, np.ndarray) and 0 < value.size <= _MAX_POOLED]
+    return bool(small) and is_telling(np.concatenate([value.reshape(-1) for value in small]))
+
+
 def is_telling(value: Any) -> bool:
     """Whether a fault upstream would show in the value: it is not flat, saturated, or largely NaN."""
     if isinstance(value, list):
@@ -157,7 +171,7 @@ def is_telling(value: Any) -> bool:
         return False
     if not holds_floats(value):
         return bool((value != value.flat[0]).any())
-    sample = np.abs(_widened(value.reshape(-1)[:: value.size // 4096 | 1]))
+    sample = np.abs(_widened(sample_of(value)))
     finite = sample[np.isfinite(sample)]
     scale = _scale(finite)
     between = np.sort(finite[(finite > scale / 1000) & (finite < scale * 0.99)])

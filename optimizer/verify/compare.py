@@ -1,21 +1,26 @@
 """Comparing any two models. With no log to go by, tensors of the same name are expected to match."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 
-from optimizer.graph import Graph, Model, Value
+import numpy as np
+
+from optimizer.errors import OptError
+from optimizer.graph import Model, Value
 from optimizer.graph.to_proto import Skeleton
 from optimizer.io.load import build_model
 from optimizer.runtime.child import CrashError, HangError
 from optimizer.verify.amplification import first_unexplained
 from optimizer.verify.audit import Audit, Mismatch
 from optimizer.verify.baseline import Baseline, Trial, brief
-from optimizer.verify.closeness import is_all_nan
+from optimizer.verify.closeness import are_telling, holds_floats
 from optimizer.verify.datasets import save_feeds
-from optimizer.verify.history import Anchors, Claim
-from optimizer.verify.interface import declared_inputs, interface_changes
+from optimizer.verify.history import Claim
+from optimizer.verify.interface import interface_changes
+from optimizer.verify.pairing import Pairing, rounds, varying_values
 from optimizer.verify.settings import VerifySettings
-from optimizer.verify.structure import same_computation, same_model
+from optimizer.verify.structure import same_model
 from optimizer.verify.verdict import Verification, counted
 from optimizer.verify.wiring import as_it_is
 
@@ -31,10 +36,10 @@ def compare_models(
         return report.conclude("failed", f"the interfaces differ: {'; '.join(breaking[:5])}")
     if progress:
         progress("comparing")
-    first = build_model(a)
-    baseline = Baseline(a, first, settings, fixed=declared_inputs(a.proto).keys() - declared_inputs(b.proto).keys())
+    first, second = build_model(a), build_model(b)
+    baseline = Baseline(a, first, settings, rival=second)
     try:
-        return _Comparison(baseline, a, first, b, build_model(b), report).decide()
+        return _Comparison(baseline, a, first, b, second).decide(report)
     except HangError as error:
         return report.conclude("inconclusive", f"{error} on the second model; {baseline.remedy(error)}")
     finally:
@@ -42,24 +47,46 @@ def compare_models(
 
 
 class _Comparison:
-    def __init__(
-        self, baseline: Baseline, a: Skeleton, first: Model, b: Skeleton, second: Model, report: Verification
-    ) -> None:
+    def __init__(self, baseline: Baseline, a: Skeleton, first: Model, b: Skeleton, second: Model) -> None:
         self._baseline = baseline
-        self._first, self._second = first, second
-        self._b = b
-        self._report = report
-        self._is_alike = first.opset == second.opset and all(f in a.proto.functions for f in b.proto.functions)
+        self._a, self._b = a, b
+        self._as_given, self._second = first, second
+
+    @cached_property
+    def _first(self) -> Model:
+        """The first model, if possible in the opset of the second, so that nodes of both can run side by side."""
+        if self._as_given.opset != self._second.opset:
+            from optimizer.edits.opset import convert_opset
+
+            with suppress(OptError):
+                return build_model(convert_opset(self._a, self._second.opset))
+        return self._as_given
+
+    @cached_property
+    def _is_alike(self) -> bool:
         """Whether nodes of both mean the same in one model."""
+        functions = self._a.proto.functions
+        return self._first.opset == self._second.opset and all(each in functions for each in self._b.proto.functions)
+
+    @cached_property
+    def _pairing(self) -> Pairing:
+        pairing = Pairing()
+        if self._is_alike:
+            pairing.match(self._first.graph, self._second.graph)
+        return pairing
 
     @cached_property
     def _audit(self) -> Audit:
-        anchors, second = Anchors(), self._second
-        claims = _claims_by_name(self._first, second, anchors) if self._is_alike else []
-        return Audit(self._baseline, second, anchors, claims, lambda node: node.model is second)
+        pairing, second = self._pairing, self._second
+        return Audit(self._baseline, second, pairing.anchors, pairing.claims, lambda node: node.model is second)
 
-    def decide(self) -> Verification:
-        baseline, report = self._baseline, self._report
+    @cached_property
+    def _varying(self) -> set[Value]:
+        return {value for model in (self._first, self._second) for value in varying_values(model)}
+
+    def decide(self, report: Verification) -> Verification:
+        baseline = self._baseline
+        baseline.refuse_invalid()
         baseline.wait()
         if baseline.is_fatal:
             return report.conclude("inconclusive", f"{baseline.error} on the first model; {baseline.remedy()}")
@@ -71,38 +98,75 @@ class _Comparison:
         if error and len(trials) == 1 and any(sign in str(error) for sign in ("NOT_IMPLEMENTED", "not a registered")):
             return report.conclude("inconclusive", f"onnxruntime cannot run the second model: {brief(error)}")
         if failing := [trial for trial in trials if not trial.agrees]:
-            return self._explain(failing)
+            return self._explain(failing, report)
         agreement = f"the outputs agree on {counted(report.runs, 'set')} of inputs"
-        is_telling = bool(trials) and all(output["telling"] for output in report.outputs)
-        if is_telling and not any(node.subgraphs for node in baseline.nodes):
+        doubt = self._doubt(report)
+        has_bodies = any(node.subgraphs for node in (*baseline.nodes, *self._second.graph.nodes))
+        if not doubt and not has_bodies:
             return report.conclude("passed", agreement)
         if self._is_alike and same_model(self._first, as_it_is, self._second, as_it_is):
             return report.conclude("passed", "the models are the same but for inner names")
-        return self._look_inside(agreement, is_telling)
+        remark = f"{agreement}, but {doubt or 'not every branch may have run'}" if trials else doubt
+        if obstacle := self._look_inside(bool(doubt), report):
+            return report.conclude("inconclusive", f"{remark}, and {obstacle}; {baseline.remedy()}")
+        return report.conclude("passed", f"{agreement if trials else doubt}; the inner tensors that correspond agree")
 
-    def _look_inside(self, agreement: str, is_telling: bool) -> Verification:
-        """No run showed a difference, but the runs could not have shown every one."""
-        baseline, audit, report = self._baseline, self._audit, self._report
-        indices = [i for i, claim in enumerate(audit.claims) if not is_telling or claim.old.graph.owner is not None]
-        mismatch = audit.settle(indices)
+    def _doubt(self, report: Verification) -> str:
+        """Why outputs that agree could hide a difference, if they could."""
+        baseline = self._baseline
         if not baseline.runs:
-            doubt = f"onnxruntime cannot run the first model ({brief(baseline.error)})"
-        else:
-            doubt = f"{agreement}, but " + ("not every branch may have run" if is_telling else "some are flat or NaN")
-        if mismatch:
-            return report.conclude("inconclusive", f"{doubt}, and {self._note(mismatch)}; {baseline.remedy()}")
-        if self._is_alike and not audit.unconfirmed(indices):
-            return report.conclude("passed", f"{doubt}; the tensors that have the same name in both models agree")
-        shows_nothing = any(all(is_all_nan(run.outputs[o["name"]]) for run in baseline.runs) for o in report.outputs)
-        if baseline.runs and not shows_nothing and (is_telling or not self._is_alike):
-            return report.conclude("passed", doubt)
-        return report.conclude("inconclusive", f"{doubt}; {baseline.remedy()}")
+            return f"onnxruntime cannot run the first model ({brief(baseline.error)})"
+        doubts = []
+        for output in report.outputs:
+            name = output["name"]
+            contents = [run.outputs[name] for run in baseline.runs]
+            output["telling"] = output["telling"] or are_telling(contents)
+            if output["telling"] and holds_floats(contents[0]):
+                continue
+            sides = [value for model in (self._first, self._second) for value in model.graph.outputs]
+            if any(value.name == name and value in self._varying for value in sides):
+                if not output["telling"]:
+                    doubts.append(f"'{name}' is flat, saturated or NaN")
+                elif isinstance(contents[0], np.ndarray):
+                    doubts.append(f"'{name}' is discrete")
+        return doubts[0] if doubts else ""
 
-    def _explain(self, failing: list[Trial]) -> Verification:
-        audit, report, settings = self._audit, self._report, self._baseline.settings
+    def _look_inside(self, everywhere: bool, report: Verification) -> str:
+        """What keeps the inner tensors from settling it, if anything. Unless `everywhere`, only branches need that."""
+        if not self._is_alike:
+            return "the models differ in opset or functions, so their inner tensors cannot be compared"
+        audit, claims = self._audit, self._audit.claims
+        conditions = [index for index, claim in enumerate(claims) if any(n.op == "If" for n, _ in claim.old.uses)]
+        for condition in self._pairing.unmatched_conditions():
+            if condition in self._varying:
+                conditions.append(len(claims))
+                claims.append(Claim(condition, condition))
+        indices = [i for i, claim in enumerate(claims) if everywhere or claim.old.graph.owner or i in conditions]
+        while indices:
+            if mismatch := audit.settle(indices):
+                return self._note(mismatch, report)
+            if unconfirmed := audit.unconfirmed(indices):
+                return audit.obstacles.get(unconfirmed[0], f"no inputs reach '{claims[unconfirmed[0]].old.name}'")
+            # Where the last op hides differences, what goes into it has to agree.
+            behind = []
+            for index in indices if everywhere else filter(conditions.__contains__, indices):
+                claim, is_flat = claims[index], not audit.has_varied(index)
+                if self._varying.isdisjoint(claim[:2]) or not (is_flat or rounds(claim.old)):
+                    continue
+                if earlier := self._pairing.step_back(claim):
+                    behind.append(earlier)
+                elif is_flat:
+                    return f"'{claim.old.name}' hardly changes on the inputs tried"
+            indices = list(range(len(claims), len(claims) + len(behind)))
+            claims += behind
+            conditions += indices
+        return ""
+
+    def _explain(self, failing: list[Trial], report: Verification) -> Verification:
+        audit, settings = self._audit, self._baseline.settings
         trial, everything = failing[-1] if failing[-1].error else failing[0], range(len(audit.claims))
         mismatch = audit.check(everything, trial.run.probe)
-        message = f"the second model {trial}" + (f"; {self._note(mismatch)}" if mismatch else "")
+        message = f"the second model {trial}" + (f"; {self._note(mismatch, report)}" if mismatch else "")
         places = [value for node in self._first.graph.nodes for value in node.outputs]
         may_be_rounding = not (mismatch or trial.error or settings.has_tolerance)
         if may_be_rounding and not first_unexplained(audit, self._first, failing, places):
@@ -115,56 +179,6 @@ class _Comparison:
         saved = f". The inputs are saved in {report.failing_inputs}" if report.failing_inputs else ""
         return report.conclude("failed", message + saved)
 
-    def _note(self, mismatch: Mismatch) -> str:
-        self._report.culprit = {"tensor": mismatch.claim.old.name, "problem": mismatch.problem}
+    def _note(self, mismatch: Mismatch, report: Verification) -> str:
+        report.culprit = {"tensor": mismatch.claim.old.name, "problem": mismatch.problem}
         return f"the first tensor that does not match is '{mismatch.claim.old.name}', which {mismatch.problem}"
-
-
-def _claims_by_name(first: Model, second: Model, anchors: Anchors) -> list[Claim]:
-    """Pairs of tensors that share a name or leave matching subgraphs, unless the same ops make them."""
-    claims: list[Claim] = []
-
-    def pair(old: Value, new: Value) -> None:
-        if not same_computation([(old, new)], anchors, anchors):
-            claims.append(Claim(old, new))
-        if new.const is None:
-            anchors.add(new, old)
-
-    def match(before: Graph, after: Graph) -> None:
-        by_name = {value.name: value for value in before.values()}
-        for new in after.inputs:
-            if new.const is None and after.owner is None and new.name in by_name:
-                anchors.add(new, by_name[new.name])
-        for node in after.nodes:
-            for new in node.outputs:
-                old = by_name.get(new.name)
-                if old is not None and old.producer and new.const is None and _may_be_equal(old, new):
-                    if node.subgraphs and old.producer.op == node.op and new is node.output:
-                        match_bodies(old.producer.attrs, node.attrs)
-                    pair(old, new)
-        for old, new in zip(before.outputs, after.outputs, strict=False):
-            old = old if after.owner else by_name[new.name]
-            if anchors.original(new) is not old:
-                pair(old, new)
-
-    def match_bodies(before: dict[str, object], after: dict[str, object]) -> None:
-        for name, body in after.items():
-            other = before.get(name)
-            if isinstance(body, Graph) and isinstance(other, Graph) and _arity(body) == _arity(other):
-                for new, old in zip(body.inputs, other.inputs, strict=True):
-                    anchors.add(new, old)
-                match(other, body)
-
-    match(first.graph, second.graph)
-    return claims
-
-
-def _arity(graph: Graph) -> tuple[int, int]:
-    return len(graph.inputs), len(graph.outputs)
-
-
-def _may_be_equal(old: Value, new: Value) -> bool:
-    """A name that another tool gave to another tensor mostly shows in the type or shape."""
-    if old.dtype and new.dtype and old.dtype != new.dtype:
-        return False
-    return old.static_shape is None or new.static_shape is None or old.static_shape == new.static_shape

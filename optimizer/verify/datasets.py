@@ -137,7 +137,11 @@ def save_feeds(feeds: Feeds, path: Path | None) -> str | None:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, plain)
     try:
-        path.write_bytes(content.getbuffer())
+        # They may be the user's real data, and the folder may be shared.
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if path.is_file():
+                path.chmod(0o600)
+            file.write(content.getbuffer())
     except OSError:
         return None
     return str(path)

@@ -2,10 +2,14 @@
 
 from typing import NamedTuple
 
-from onnx import ModelProto, ValueInfoProto, checker, helper, shape_inference
+from onnx import IR_VERSION, ModelProto, ValueInfoProto, checker, defs, helper, shape_inference
 
 from optimizer.graph.from_proto import nested_node_protos
 from optimizer.graph.to_proto import Skeleton
+
+_STANDARD = ("", "ai.onnx", "ai.onnx.ml")
+_SIGNS_OF_A_LACK = ("NOT_IMPLEMENTED", "not supported", "Unsupported model IR", "is till opset", "temporary folder")
+_SIGNS_OF_A_FAULT = ("bound to different types", "recursive")
 
 
 class InterfaceChange(NamedTuple):
@@ -61,6 +65,20 @@ def _essence(info: ValueInfoProto, role: str) -> tuple[object, ...]:
     tensor = info.type.tensor_type
     sizes = [max(dim.dim_value, 0) for dim in tensor.shape.dim] if role == "input" else None
     return info.type.WhichOneof("value"), tensor.elem_type, sizes
+
+
+def is_invalid(model: ModelProto, refusal: str) -> bool:
+    """Whether the model is to blame for onnxruntime's `refusal` to load it."""
+    defined = {(function.domain, function.name) for function in model.functions}
+    bodies = [model.graph.node, *(function.node for function in model.functions)]
+    nodes = nested_node_protos(node for body in bodies for node in body)
+    has_custom_ops = any(node.domain not in _STANDARD and (node.domain, node.op_type) not in defined for node in nodes)
+    is_too_new = model.ir_version > IR_VERSION or any(
+        entry.domain in ("", "ai.onnx") and entry.version > defs.onnx_opset_version() for entry in model.opset_import
+    )
+    if has_custom_ops or is_too_new or any(sign in refusal for sign in _SIGNS_OF_A_LACK):
+        return False
+    return any(sign in refusal for sign in _SIGNS_OF_A_FAULT) or bool(_violation(model.SerializeToString(), True))
 
 
 def new_violation(original: bytes, result: Skeleton) -> str | None:

@@ -22,6 +22,9 @@ from optimizer.verify.values import Source, Style, steering_values
 MAX_INPUT_ELEMENTS = 1 << 29
 _MAX_OVERRIDDEN_BYTES = 64 << 20
 _STYLES: tuple[Style, ...] = ("plain", "wide", "fine", "plain")
+_REFILL_STYLES: tuple[Style, ...] = ("wide", "plain", "wide", "fine")
+_ENOUGH_ELEMENTS = 256
+_MAX_REFILLS = 96
 _SHAPES_FOR_UNKNOWN_RANK = ((2, 5), (1, 3, 8, 8), (3, 4, 6), (7,))
 
 
@@ -47,20 +50,22 @@ class _Input(NamedTuple):
 class Prober:
     """Reads the graph when it is made, so that it can draw inputs while the graph is rewritten."""
 
-    def __init__(self, model: Model, nodes: list[Node], settings: VerifySettings, fixed: set[str]) -> None:
-        """`fixed` names inputs whose defaults must not be overridden."""
+    def __init__(self, model: Model, nodes: list[Node], settings: VerifySettings, rival: Model | None = None) -> None:
+        """The inputs also reach the thresholds, bounds and branches of `rival`, and override only what it lets them."""
         graph = model.graph
-        roles = find_roles(model, nodes)
+        all_nodes = nodes + rival.graph.walk() if rival else nodes
+        roles = find_roles([model, rival] if rival else [model], all_nodes)
         self._seed = settings.seed
         self._shapes = settings.test_shapes
-        self._thresholds = find_thresholds(nodes)
+        self._thresholds = find_thresholds(all_nodes)
+        self.has_thresholds = any(abs(number) > 1 for number in self._thresholds)
         self._search = SizeSearch(graph.required_inputs, nodes)
         self._inputs = [
-            _Input(value.name, value.dtype, value.shape, graph.inputs[value].type, roles[value], _guesses(value))
+            _Input(value.name, value.dtype, value.shape, graph.inputs[value].type, roles[value.name], _guesses(value))
             for value in graph.required_inputs
         ]
-        self._defaults = _smallest_defaults(model, fixed)
-        self._longest_slice = _longest_slice(nodes)
+        self._defaults = _smallest_defaults(model, rival or model)
+        self._longest_slice = _longest_slice(all_nodes)
         declared = {value.name: info for value, info in graph.inputs.items() if value.const is None}
         self.given = read_datasets(settings.input_data, declared, [each.name for each in self._inputs])
         self._pinned = self._sizes_of(dict(self._shapes), "--test-shape")
@@ -77,12 +82,11 @@ class Prober:
         """The runs that are worth their cost. The first is the one that the others depend on."""
         steered = [len(steering_values(each.role.choices)) for each in self._inputs if _is_switch(each)]
         flags = [2 for each in self._inputs if each.dtype == TensorProto.BOOL]
-        reaches_further = any(abs(number) > 1 for number in self._thresholds)
         if self.is_cheap:
             count = 4 if self._search.has_lengths else 3
         else:
-            count = 2 if self._search.is_dynamic or reaches_further else 1
-        styles = itertools.cycle(_STYLES if self.is_cheap or reaches_further else _STYLES[:1])
+            count = 2 if self._search.is_dynamic or self.has_thresholds else 1
+        styles = itertools.cycle(_STYLES if self.is_cheap or self.has_thresholds else _STYLES[:1])
         return list(zip(range(max([count, *steered, *flags]) if self._inputs else 1), styles, strict=False))
 
     def attempts(self, turn: int, style: Style, known: list[Sizes]) -> Iterator[Probe]:
@@ -109,6 +113,14 @@ class Prober:
             chosen = {name: tensor for name, tensor in self._defaults.items() if is_float(tensor.dtype) == floats}
             if chosen:
                 yield probe._replace(feeds=probe.feeds | {name: _varied(t.array(), rng) for name, t in chosen.items()})
+
+    def refills(self, probe: Probe, seen: int) -> Iterator[Probe]:
+        """Other values at the same sizes, for a quick model of which a run shows only `seen` elements."""
+        affordable = CHEAP_WORK // (self._search.work(probe.sizes) + 1)
+        count = min(_ENOUGH_ELEMENTS // max(seen, 1), affordable, _MAX_REFILLS) if self._inputs else 0
+        for index, style in zip(range(count), itertools.cycle(_REFILL_STYLES)):
+            turn = probe.turn + len(_SHAPES_FOR_UNKNOWN_RANK) * (index + 2)  # keeps the shapes that were guessed
+            yield from self._drawn(probe.sizes, "timid" if probe.style == "timid" else style, turn)
 
     def tamed(self, probe: Probe) -> Probe:
         """The same sizes with values of unit size."""
@@ -170,14 +182,15 @@ def _draw(kind: TypeProto, shape: tuple[int, ...], role: Role, source: Source) -
     return source.draw(kind.tensor_type.elem_type or TensorProto.FLOAT, shape, role)
 
 
-def _smallest_defaults(model: Model, fixed: set[str]) -> dict[str, Tensor]:
-    """The initializers that a caller may override, as many as are quick to send."""
+def _smallest_defaults(model: Model, rival: Model) -> dict[str, Tensor]:
+    """The initializers that a caller may override in both, as many as are quick to send."""
     graph = model.graph
+    shared = {value.name for value in rival.graph.inputs if value.const is None}
     defaults = [
         (value.name, tensor)
         for value in graph.inputs
         if value.const is None and isinstance(tensor := graph.initializers.get(value), Tensor)
-        if value.name not in fixed and tensor.dtype != TensorProto.STRING
+        if value.name in shared and tensor.dtype != TensorProto.STRING
     ]
     defaults.sort(key=lambda default: default[1].nbytes)
     totals = itertools.accumulate(tensor.nbytes for _, tensor in defaults)

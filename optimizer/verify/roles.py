@@ -10,6 +10,7 @@ from optimizer.graph.traits import RESHAPES
 from optimizer.verify.closeness import is_float
 
 _COMPARISONS = frozenset(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"))
+_CLIPS = ("Clip", "Max", "Min")
 _MOVERS = RESHAPES | {"Cast", "Expand", "Gather", "Identity", "Pad", "Slice", "Split", "Tile", "Transpose"}
 """The result holds elements of the first input."""
 _MIXERS = frozenset(("Add", "Concat", "Max", "Min", "Mul", "Sub", "Where"))
@@ -43,6 +44,8 @@ class Role:
     """The sizes of the sequences whose lengths it gives."""
     choices: list[float] = field(default_factory=list)
     """The constants that it is compared with."""
+    bounds: list[float] = field(default_factory=list)
+    """The constants that it is clipped to."""
     words: list[str] = field(default_factory=list)
     """The strings that the encoders which read it know."""
     categories: list[int] = field(default_factory=list)
@@ -52,11 +55,15 @@ class Role:
     sets_sizes: bool = False
 
 
-def find_roles(model: Model, nodes: list[Node]) -> dict[Value, Role]:
+def find_roles(models: list[Model], nodes: list[Node]) -> dict[str, Role]:
+    """By the name of the input: what any of the models does with it."""
     size_setters = _size_setters(nodes)
-    roles = {value: Role(sets_sizes=value in size_setters) for value in model.graph.required_inputs}
-    for value, role in roles.items():
-        _follow(value, role)
+    roles: dict[str, Role] = {}
+    for model in models:
+        for value in model.graph.required_inputs:
+            role = roles.setdefault(value.name, Role())
+            role.sets_sizes |= value in size_setters
+            _follow(value, role)
     return roles
 
 
@@ -90,6 +97,8 @@ def _note_use(node: Node, index: int, role: Role) -> None:
         role.lengths.append(_dim(node.input(0), node.attr("time_axis")))
     elif node.op in ("Div", "Mod") and index == 1:
         role.is_divisor = True
+    elif node.op in _CLIPS:
+        role.bounds += [n for value in node.inputs for n in _numbers(value, 1) if abs(n) <= _LARGEST_THRESHOLD]
     elif node.op in _COMPARISONS:
         other = node.input(1 - index)
         while other.const is None and other.producer is not None and other.producer.op in _MOVERS:
@@ -126,7 +135,7 @@ def find_thresholds(nodes: list[Node]) -> list[float]:
     """The numbers at which Clip and its kin change their behaviour, by increasing magnitude."""
     found: list[float] = []
     for node in nodes:
-        if node.op in _COMPARISONS or node.op in ("Clip", "Max", "Min"):
+        if node.op in _COMPARISONS or node.op in _CLIPS:
             found += [n for value in node.inputs if value and is_float(value.dtype) for n in _numbers(value, 1)]
         if node.op in ("Clip", "Shrink", "ThresholdedRelu"):
             found += [node.attrs[name] for name in ("alpha", "lambd", "max", "min") if name in node.attrs]

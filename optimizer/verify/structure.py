@@ -47,13 +47,15 @@ def same_computation(
     right: Wiring,
     given: Iterable[_Pair] = (),
     may_match: Callable[[Node], bool] = lambda node: True,
+    partners: dict[Node, Node] | None = None,
 ) -> bool:
     """Whether each pair is provably equal if those in `given` are.
 
-    Random and custom nodes match one to one, and only if the right one passes `may_match`.
+    Random and custom nodes match one to one, and only if the right one passes `may_match`. `partners` holds
+    the matches of earlier calls, and gets those of this one.
     """
     pending, seen = list(pairs), set(given)
-    partners: dict[Node, Node] = {}
+    partners = {} if partners is None else partners
     constants = []
     while pending:
         a, b = pending.pop()
@@ -69,7 +71,7 @@ def same_computation(
             if constants[-1][0] is None or constants[-1][1] is None:
                 return False
             continue
-        if not _same_node(first, second) or first.outputs.index(a) != second.outputs.index(b):
+        if not same_node(first, second) or first.outputs.index(a) != second.outputs.index(b):
             return False
         if not (is_deterministic(first) and is_deterministic(second)) and not (
             may_match(second)
@@ -103,7 +105,7 @@ def _stored(value: Value) -> Any:
     return value.const or (None if value.is_input else value.graph.initializers.get(value))
 
 
-def _same_node(first: Node, second: Node) -> bool:
+def same_node(first: Node, second: Node) -> bool:
     return (
         (first.op, first.proto.overload, len(first.outputs)) == (second.op, second.proto.overload, len(second.outputs))
         and first.attrs.keys() == second.attrs.keys()

@@ -82,7 +82,8 @@ class Source(NamedTuple):
         elif role.is_mask and len(shape) > 1 and self.style != "wide":
             values = self._mask(shape)
         else:
-            reach = 1000 if self.style == "wide" else 9
+            bounds = () if role.sets_sizes else role.bounds
+            reach = max([1000, *(4 * int(abs(bound)) for bound in bounds)]) if self.style == "wide" else 9
             values = self.rng.integers(0 if dtype.kind == "u" else -reach, reach, shape)
             if role.choices:
                 values = np.where(self.rng.random(shape) < 0.3, self.rng.choice(role.choices, shape), values)

@@ -47,6 +47,9 @@ class Verifier:
         run = self._baseline.first_run()
         return run.probe.feeds if run else None
 
+    def refuse_invalid(self) -> None:
+        self._baseline.refuse_invalid()
+
     def check(self, result: Skeleton, model: Model, log: Sequence[Rewrite]) -> Verification:
         """`model` is the IR that `result` was written from, and `log` says how it got there."""
         baseline, report = self._baseline, Verification()
@@ -55,6 +58,7 @@ class Verifier:
         report.interface = [change.text for change in changes if change.breaks_callers or not is_converted]
         if report.interface:
             return report.conclude("failed", f"the result's interface is not the original's: {report.interface[0]}")
+        baseline.refuse_invalid()
         is_identical = not log and same_bytes(self._reference, result)
         if is_identical and (baseline.first_run() or not baseline.is_fatal):
             return report.conclude("passed", "the result is identical to the original")

@@ -140,6 +140,6 @@ def test_categories_are_those_that_the_encoder_knows(dtype, categories, known):
 
 def test_inputs_can_be_drawn_while_shapes_are_inferred_afresh():
     model = build_model(load(parse("g (float[2, 3] x) => (float[2, 3] y) { y = Relu(x) }")).skeleton)
-    prober = Prober(model, model.graph.walk(), VerifySettings(), set())
+    prober = Prober(model, model.graph.walk(), VerifySettings())
     forget(model.graph)
     assert next(prober.attempts(0, "plain", [])).feeds["x"].shape == (2, 3)

@@ -198,3 +198,22 @@ def test_a_loop_that_converges_only_on_positive_inputs_is_no_hang_or_crash():
         }>
     }"""
     assert_passed(verify(square_root, NEG_AS_MUL, timeout=12))
+
+
+def test_a_far_threshold_is_reached_on_a_scalar():
+    model = parse('g (float x) => (float y) { y = Clip(x, "", top) }', top=np.float32(300))
+    assert_convicted(verify(model, drop("Clip")))
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_only_the_owner_can_read_the_saved_inputs(tmp_path, exists):
+    saved = tmp_path / "failing.npz"
+    if exists:
+        saved.touch(0o644)
+    verify(CHAIN, swap("Relu", "Abs"), failing_inputs=saved)
+    assert saved.stat().st_size and saved.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_default_keeps_its_size_whatever_its_dimension_is_called():
+    text = """g (float[N] x, float[N] w) => (int64[2] y) { a = Shape(x)  b = Shape(w)  y = Concat<axis = 0>(a, b) }"""
+    assert_passed(verify(parse(text, w=np.ones(3, np.float32))))
