@@ -34,6 +34,9 @@ def _causes(timeline: Timeline, node: Node, reached: int) -> list[tuple[int, str
     """The bytes that the node forces into memory whatever the tiles, and why."""
     position, subject, causes = timeline.position[node], f"{node.op} '{node.label}'", []
     operands = [*node.reads(), *node.outputs]
+    if inner := [value for body in node.subgraphs for each in body.walk() for value in each.outputs]:
+        largest = max(inner, key=timeline.size)
+        causes.append((timeline.size(largest), f"{_named(timeline, largest)} is inside {subject}, which is not tiled"))
     if (reason := timeline.why_uncut(node)) and all(cut.direction != "rows" for cut in timeline.cuts(node)):
         largest = max(operands, key=timeline.held)
         verb = "makes" if largest.producer is node else "needs"

@@ -11,6 +11,8 @@ from passes.tiling.emit import Tiling
 from passes.tiling.region import regions_ending_at
 from passes.tiling.timeline import Timeline, works_in_place
 
+MAX_REGION = 500
+"""The most nodes in one region, which keeps the search linear in the depth of the graph."""
 _NEAR_STARTS = 3
 _STATES = 4
 """How many paths are kept at each position. They differ in which values are still in pieces."""
@@ -62,6 +64,8 @@ class Search:
         for position, node in enumerate(timeline.nodes):
             if paths[position] and position in self._borders:
                 starts.append(position)
+            if starts and starts[0] <= position - MAX_REGION:
+                del starts[0]
             arriving: dict[InPieces, _Path] = {}
             for in_pieces, path in paths[position].items():
                 joined = {each for each in in_pieces if each[0] in node.reads()}
@@ -73,8 +77,10 @@ class Search:
                 lowest = budget + 1
             # Once a path arrives with everything whole, a longer region pays only if it leaves less behind,
             # or leaves so much that the next region has to be able to free it piece by piece.
-            if stop in self._borders and (
-                timeline.before[stop] < lowest or budget // 2 < timeline.before[stop] <= budget
+            if (
+                starts
+                and stop in self._borders
+                and (timeline.before[stop] < lowest or budget // 2 < timeline.before[stop] <= budget)
             ):
                 lowest = min(lowest, timeline.before[stop])
                 for candidate in self._ending_at(stop, self._promising(starts)):

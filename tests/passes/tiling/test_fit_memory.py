@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx import helper
 
 from benchmarks.budget_models import mobilenet_v2, pyramid_detector
 from optimizer import optimize
@@ -127,3 +128,19 @@ def test_a_tensor_that_was_cut_along_another_axis_is_not_blamed():
     text = """g (float[1,2,128,4] q, float[1,2,4,128] k, float[1,1,128,128] mask) => (float[1,2,128,4] y) {
         s = MatMul(q, k) m = Add(s, mask) p = Softmax(m) y = MatMul(p, q) }"""
     assert "whole" not in failure(parse(text))
+
+
+def test_a_large_tensor_in_a_subgraph_is_named():
+    text = """g (float[64,16] x, bool c) => (float[64,16] y) {
+        y = If(c) <then_branch = t () => (float[64,16] r) { q = Neg(x) r = Softmax(q) },
+                   else_branch = e () => (float[64,16] s) { s = Abs(x) }> }"""
+    assert "'q' (4.0 KiB) is inside If 'y'" in failure(parse(text))
+
+
+def test_weights_that_are_listed_as_inputs():
+    model = between_convolutions("b = Relu(a)", opset=8)
+    model.ir_version = 3
+    model.graph.input.extend(
+        helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
+    )
+    fit(model, 4)
