@@ -27,12 +27,15 @@ def _is_fixed(dim: TensorShapeProto.Dimension) -> bool:
 
 def input_facts(name: str, proto: TypeProto, has_default: bool = False) -> Facts:
     """What the main graph's declaration promises of an input. A default keeps its size whatever the others have."""
+    # A name that one input repeats, as in [dynamic, 3, dynamic, dynamic], often means no more than "any size".
+    names = [dim.dim_param for dim in proto.tensor_type.shape.dim]
 
     def size_of(axis: int, dim: TensorShapeProto.Dimension) -> Dim:
         if _is_fixed(dim):
             return dim.dim_value
         is_named = isinstance(dim.dim_param, str) and dim.dim_param.strip() not in UNNAMED
-        return symbol(dim.dim_param) if is_named and not has_default else unnamed_symbol(name, axis)
+        is_shared = is_named and not has_default and names.count(dim.dim_param) == 1
+        return symbol(dim.dim_param) if is_shared else unnamed_symbol(name, axis)
 
     return from_type(proto, size_of)
 

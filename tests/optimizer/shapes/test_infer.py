@@ -66,7 +66,7 @@ def test_unnamed_sizes_are_each_their_own():
     dims = proto.graph.input[0].type.tensor_type.shape.dim
     dims[1].dim_param, dims[2].dim_param, dims[3].dim_param, dims[4].dim_value = "?", "?", "None", -1
     shape = load_model(proto).graph.outputs[0].shape
-    assert len(set(shape)) == 5
+    assert len(set(shape)) == 6
     assert origins(shape[4]) == {"x[4]": ("x", 4)}
 
 
@@ -179,3 +179,8 @@ def test_contradictions(body, message):
 @pytest.mark.parametrize("body", ["y = Transpose<perm = [7, 1, 0]>(x)", "y = Tile(x, two)", "y = LSTM(zero, x, x)"])
 def test_invalid_nodes_give_no_facts(body):
     assert inferred(program(body))["y"].shape is None
+
+
+def test_a_name_that_one_input_repeats_does_not_make_its_sizes_equal():
+    batch, height, width = inferred(program("y = Relu(x)", "float[n, size, size] x"))["y"].shape
+    assert batch == n and height != width
