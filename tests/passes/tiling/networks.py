@@ -47,7 +47,7 @@ class RandomNetwork:
 
     def windowed(self, op, inputs, windows, channels=None, **attributes):
         sizes = [window.output_size(size) for window, size in zip(windows, self.shapes[inputs[0]][2:], strict=True)]
-        if min(sizes) < 2 or max(sizes) > 200:
+        if min(sizes) < 2 or max(sizes) > max(200, *self.shapes[inputs[0]][2:]):
             return inputs[0]
         if any(window.dilation > 1 for window in windows):
             attributes["dilations"] = [window.dilation for window in windows]
