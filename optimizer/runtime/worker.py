@@ -22,6 +22,10 @@ class Server:
         import onnxruntime
 
         onnxruntime.set_default_logger_severity(4)
+        # One arena for all sessions: touching new pages can take as long as the run itself.
+        arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+        memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
+        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
         self._ort = onnxruntime
         self._session: Any = None
 
@@ -33,6 +37,7 @@ class Server:
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy every weight
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the parent is working too
+        options.add_session_config_entry("session.use_env_allocators", "1")
         if folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         for library in libraries:

@@ -21,11 +21,12 @@ def output_differences(
     """Compare a state of the graph with what the original's file gave."""
     outputs = [value for value in wiring(model.graph.sink) if value]
     probe = trial.run.probe._replace(turn=trial.run.probe.turn + draw)
+    expected = audit.baseline.outputs_afresh(trial.run)
     _, contents = next(audit.interpreter(probe, wiring, noise=noise).compute([outputs]))
     return {
         info.name: Difference(False, unlike="cannot be computed")
         if isinstance(content, Failure)
-        else measure(trial.run.outputs[info.name], content, audit.baseline.tolerance)
+        else measure(expected[info.name], content, audit.baseline.tolerance)
         for info, content in zip(model.graph.output_infos, contents, strict=True)
     }
 

@@ -16,6 +16,7 @@ from optimizer.verify.closeness import (
     LOCAL,
     Difference,
     Tolerance,
+    agree_in_the_small,
     are_telling,
     holds_floats,
     is_all_nan,
@@ -61,7 +62,7 @@ class Audit:
         header = header_for(baseline.original, model)
         self._bench = Bench(baseline.runtime, header, baseline.seeds, is_new, lacks_kernels=not baseline.loads)
         self._wiring = wiring
-        self._samples: dict[int, list[Any]] = {}
+        self._samples: dict[int, list[tuple[Any, Any]]] = {}
 
     def check(self, indices: Sequence[int], probe: Probe, strict: bool = False) -> Mismatch | None:
         """The first of these claims that is wrong. With `strict`, a dropped op must not matter to tiny elements."""
@@ -100,7 +101,8 @@ class Audit:
 
     def has_varied(self, index: int) -> bool:
         """Whether the values that confirmed a claim without a rewrite were telling."""
-        return are_telling(self._samples.get(index, []))
+        samples = self._samples.get(index, [])
+        return are_telling([old for old, _ in samples]) or any(agree_in_the_small(*pair) for pair in samples)
 
     def interpreter(self, probe: Probe, wiring: Wiring | None = None, **options: Any) -> Interpreter:
         source = self.baseline.prober.source(probe.sizes, probe.style, probe.turn)
@@ -137,8 +139,8 @@ class Audit:
                 self.obstacles.setdefault(index, f"'{claim.old.name}' is all NaN on the inputs tried")
             else:
                 self.errors[index] = max(self.errors.get(index, 0.0), difference.relative)
-            if claim.rewrite is None and not isinstance(old, Failure):
-                self._samples.setdefault(index, []).append(sample_of(old))
+            if claim.rewrite is None:
+                self._samples.setdefault(index, []).append((sample_of(old), sample_of(new)))
         return suspects
 
     def _tolerance(self, claim: Claim, old: Any, interpreter: Interpreter, strict: bool) -> Tolerance:

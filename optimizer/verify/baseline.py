@@ -68,7 +68,6 @@ class Baseline:
         self._outputs = [info.name for info in original.proto.graph.output]
         self._may_not_end = self.prober.is_cheap and any(map(_is_while_loop, self.nodes))
         self._has_rival = rival is not None
-        self._has_drawn = False
         self._one_is_enough = False
         self._raised: BaseException | None = None
         self.runtime.start()
@@ -125,7 +124,7 @@ class Baseline:
         names = [info.name for info in model.proto.graph.output]
         try:
             for run in self.runs:
-                if not trials or self.seeds.are_needed:
+                if not trials:
                     self.runtime.load(model)
                 outputs = dict(zip(names, self.runtime.run(run.probe.feeds), strict=True))
                 trials.append(
@@ -134,6 +133,13 @@ class Baseline:
         except RunError as error:
             trials.append(Trial(self.runs[len(trials)], {}, error))
         return trials
+
+    def outputs_afresh(self, run: Run) -> dict[str, Any]:
+        """What a new session gives. In a later run of one session, random ops have moved on to other numbers."""
+        if not self.seeds.are_needed or run is self.runs[0]:
+            return run.outputs
+        self.runtime.load(self.original)
+        return self._run(run.probe).outputs
 
     def record(self, trials: list[Trial], report: Verification) -> None:
         finished = [trial for trial in trials if trial.error is None]
@@ -165,6 +171,9 @@ class Baseline:
             self._run_given() if self.prober.given else self._search_for_runs_that_end()
             if isinstance(self.error, HangError):  # the child that this thread started anew would end with it
                 self.runtime.close()
+            if self.seeds.are_needed and self.error and self.runs:  # failed runs drew random numbers too
+                self.runtime.load(self.original)
+                self.runs = [self._run(run.probe) for run in self.runs]
             if self.runs:
                 self.error = None
             self.runtime.unload()
@@ -240,9 +249,6 @@ class Baseline:
         return False
 
     def _run(self, probe: Probe) -> Run:
-        if self._has_drawn:  # only a new session draws the same random numbers again
-            self.runtime.load(self.original)
-        self._has_drawn = self.seeds.are_needed
         return Run(probe, dict(zip(self._outputs, self.runtime.run(probe.feeds), strict=True)))
 
 

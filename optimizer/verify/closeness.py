@@ -12,6 +12,7 @@ from optimizer.graph.tensor import onnx_dtype
 _FLOATS = frozenset(number for name, number in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE")
 _HALF_PRECISION_RTOL: dict[int, float] = {TensorProto.FLOAT16: 4e-3, TensorProto.BFLOAT16: 3e-2}
 _MAX_POOLED = 64
+_UNDERFLOW = 1e-36
 _SMALLEST_MASK = 5e3
 _LARGEST_FIGURE = float(np.finfo(np.float64).max)
 
@@ -159,6 +160,14 @@ def are_telling(values: list[Any]) -> bool:
         return True
     small = [value for value in values if isinstance(value, np.ndarray) and 0 < value.size <= _MAX_POOLED]
     return bool(small) and is_telling(np.concatenate([value.reshape(-1) for value in small]))
+
+
+def agree_in_the_small(expected: Any, actual: Any) -> bool:
+    """Whether elements of many magnitudes each agree on their own scale, as those of a saturated Softmax can."""
+    if not holds_floats(expected) or not measure(expected, actual, END_TO_END._replace(atol=_UNDERFLOW)).agrees:
+        return False
+    magnitudes = np.abs(_widened(expected))
+    return is_telling(np.log(magnitudes[magnitudes > _UNDERFLOW * 1e6]))
 
 
 def is_telling(value: Any) -> bool:

@@ -58,17 +58,18 @@ class Verifier:
         report.interface = [change.text for change in changes if change.breaks_callers or not is_converted]
         if report.interface:
             return report.conclude("failed", f"the result's interface is not the original's: {report.interface[0]}")
-        baseline.refuse_invalid()
         is_identical = not log and same_bytes(self._reference, result)
         if is_identical and (baseline.first_run() or not baseline.is_fatal):
+            baseline.refuse_invalid()
             return report.conclude("passed", "the result is identical to the original")
         violation = new_violation(self._serialized, result)
+        inquiry = Inquiry(baseline, self._reference, model, log, is_converted, report, self._progress)
+        baseline.refuse_invalid()  # the first to wait for the child
         baseline.wait()
         try:
             if baseline.is_fatal:
                 cause = f"{baseline.error} on the original model; {baseline.remedy()}"
             else:
-                inquiry = Inquiry(baseline, self._reference, model, log, is_converted, report, self._progress)
                 return inquiry.decide(result, violation)
         except HangError as error:
             cause = f"{brief(error)} on the result; {baseline.remedy(error)}"

@@ -18,6 +18,7 @@ CONSTANTS |= {
     "i1": [1],
     "end": [512],
 }
+CONSTANTS["peak"] = np.float32([30, *range(-40, 9), *range(-40, 10)])
 
 ROWS = "(float[N, 8] x) => (float[N, 8] y)"
 SCALAR = "(float x) => (float y)"
@@ -55,6 +56,11 @@ ALIKE = {
     "a small Relu": ("(float[1, 4] x) => (float[1, 4] y)", "y = Relu(x)", "y = Max(x, zero)"),
     "an ArgMax in another opset": (LABEL, ARGMAX, "b = Gemm(x, W)  y = ArgMax<axis = 1>(b)", 18),
     "saturation": (ROWS, "a = Add(x, far)  y = Sigmoid(a)", "b = Add(far, x)  y = Sigmoid(b)"),
+    "a peaked Softmax": (
+        "(float[4, 100] x) => (float[4, 100] y)",
+        "a = Tanh(x)  b = Add(a, peak)  y = Softmax(b)",
+        "a = Tanh(x)  b = Add(a, peak)  l = LogSoftmax(b)  y = Exp(l)",
+    ),
     "a size": ("(float[2, 8] x) => (int64 y)", "y = Size(x)", "y = Constant<value_int = 16>()"),
     "a branch": (STEERED, "d = Equal(r, rate)  n = Neg(x)  y = Where(d, x, n)", branch("r, rate", "Identity")),
 }
