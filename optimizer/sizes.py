@@ -10,7 +10,7 @@ _PREFIXES = " kmgt"
 def parse_size(text: str) -> int:
     """Read `576KiB`, `64 MB`, `1.5gib` or plain bytes."""
     match = re.fullmatch(r"(\d+(?:_\d+)*\.?\d*|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes?)?", text.strip().lower())
-    if not match:
+    if not match or len(match[1]) > 30:
         raise UsageError(f"'{text}' is not a size; write it like 576KiB, 64MB, 1.5GiB or 4096")
     number, prefix, binary, unit = match.groups()
     if prefix and not binary and not unit:

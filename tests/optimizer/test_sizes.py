@@ -19,7 +19,7 @@ def test_sizes(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "-1", "1.5", "1,5MB", "32M", "MB", "1e9"])
+@pytest.mark.parametrize("text", ["", "-1", "1.5", "1,5MB", "32M", "MB", "1e9", pytest.param("9" * 5000, id="endless")])
 def test_what_is_unclear_is_refused(text):
     with pytest.raises(UsageError):
         parse_size(text)
