@@ -84,7 +84,9 @@ class Audit:
                 return mismatch
         further = self.baseline.prober.attempts(0, "plain", [probe.sizes for probe in probes])
         timid = self.baseline.prober.attempts(1, "timid", [])
-        for probe in itertools.chain(itertools.islice(timid, 1), itertools.islice(further, _FURTHER_PROBES)):
+        # Signed values go first, since positive ones would confirm a fault of sign.
+        turns = ((further, 1), (timid, 1), (further, _FURTHER_PROBES))
+        for probe in itertools.chain.from_iterable(itertools.starmap(itertools.islice, turns)):
             if not self.unconfirmed(indices):
                 return None
             if mismatch := self.check(self.unconfirmed(indices), probe):

@@ -12,7 +12,16 @@ from optimizer.errors import ModelError, UsageError
 from optimizer.graph import Model, Node
 from optimizer.graph.to_proto import Skeleton
 from optimizer.runtime.child import CrashError, HangError, RunError, Runtime
-from optimizer.verify.closeness import END_TO_END, Difference, has_non_finite, is_telling, measure, worst
+from optimizer.verify.closeness import (
+    END_TO_END,
+    Difference,
+    has_non_finite,
+    holds_floats,
+    is_all_nan,
+    is_telling,
+    measure,
+    worst,
+)
 from optimizer.verify.interface import is_invalid
 from optimizer.verify.probes import MAX_INPUT_ELEMENTS, Probe, Prober
 from optimizer.verify.seeds import Seeds
@@ -118,6 +127,15 @@ class Baseline:
             return "pass --custom-op-library with the model's kernels"
         return "only a runtime that loads the model can settle this"
 
+    def reach(self, added: list[Node]) -> None:
+        """Add runs that pass the thresholds and bounds which rewrites brought in. The baseline must have finished."""
+        if self.runs and not self.prober.given and (probes := self.prober.beyond(added, self.runs[0].probe)):
+            self.runtime.load(self.original)
+            for probe in probes:
+                self._keep_first([probe], 1)
+            self._repeat_draws()
+            self.error = None
+
     def try_model(self, model: Skeleton) -> list[Trial]:
         """Run a model that has its seeds on the inputs of each run. Stops at an error."""
         trials: list[Trial] = []
@@ -171,9 +189,8 @@ class Baseline:
             self._run_given() if self.prober.given else self._search_for_runs_that_end()
             if isinstance(self.error, HangError):  # the child that this thread started anew would end with it
                 self.runtime.close()
-            if self.seeds.are_needed and self.error and self.runs:  # failed runs drew random numbers too
-                self.runtime.load(self.original)
-                self.runs = [self._run(run.probe) for run in self.runs]
+            if self.error:
+                self._repeat_draws()
             if self.runs:
                 self.error = None
             self.runtime.unload()
@@ -187,10 +204,19 @@ class Baseline:
             self._has_finished.set()
             self._has_answered.set()
 
+    def _repeat_draws(self) -> None:
+        """Random ops move on with every run, failed ones too, so the runs that count are made again in one session."""
+        if self.seeds.are_needed and self.runs:
+            self.runtime.load(self.original)
+            self.runs = [self._run(run.probe) for run in self.runs]
+
     def _run_given(self) -> None:
         for given in self.prober.given:
             if not self._keep_first(self.prober.completed(given), _LATER_ATTEMPTS):
                 raise UsageError(f"--input-data: the model does not run on these inputs: {brief(self.error)}")
+        floats = [fed for given in self.prober.given for fed in given.values() if holds_floats(fed) and fed.size != 1]
+        if floats and all(is_all_nan(fed) or (fed == fed.flat[:1]).all() for fed in floats if fed.size):
+            self._search()  # placeholders such as all zeros hide most faults
 
     def _search_for_runs_that_end(self) -> None:
         """A loop that waits for convergence may never see it on made-up values, so those get less time."""
@@ -221,10 +247,7 @@ class Baseline:
             self._keep_first(self.prober.attempts(0, "timid", []), 3)
         for probe in self.prober.extras(first.probe):
             self._keep_first([probe], 1)
-        # A few elements seldom pass a threshold. Where only outputs speak, a few of those show little too.
-        counts = [sum(map(_size, first.probe.feeds.values()))] if self._has_rival or self.prober.has_thresholds else []
-        counts += [*map(_size, first.outputs.values())] if self._has_rival else []
-        for probe in self.prober.refills(first.probe, min(counts)) if counts else ():
+        for probe in self.prober.refills(first.probe, list(first.outputs.values()) if self._has_rival else ()):
             self._keep_first([probe], 1)
 
     def _keep_first(self, probes: Iterable[Probe], most: int) -> bool:
@@ -258,10 +281,6 @@ def _is_while_loop(node: Node) -> bool:
         return False
     trips = node.optional_input(0)
     return trips is None or (trips.const is not None and bool((trips.const.array() >= 2**31 - 1).any()))
-
-
-def _size(content: Any) -> int:
-    return sum(map(_size, content)) if isinstance(content, list) else getattr(content, "size", 1)
 
 
 def brief(error: object) -> str:

@@ -42,10 +42,17 @@ def read_datasets(
             if path.is_dir():
                 datasets += _read_folder(path, inputs, required)
                 continue
-            content = np.load(path, allow_pickle=False)
+            is_proto = path.suffix == ".pb"
+            content = numpy_helper.to_array(onnx.load_tensor(path)) if is_proto else np.load(path, allow_pickle=False)
             if not isinstance(content, np.ndarray):
                 with content:
                     arrays = dict(content)
+                if (
+                    name is None
+                    and "arr_0" not in inputs
+                    and list(arrays) == [f"arr_{i}" for i in range(len(required))]
+                ):
+                    arrays = dict(zip(required, arrays.values(), strict=True))
                 if name is None and (list(arrays) != ["arr_0"] or "arr_0" in inputs):
                     datasets.append(arrays)
                     continue
@@ -57,7 +64,10 @@ def read_datasets(
         except UsageError:
             raise
         except Exception as error:  # numpy passes on whatever zipfile, zlib or its header parser raise
-            raise UsageError(f"--input-data: {path} is not a .npy or .npz file of plain arrays") from error
+            problem = "is not a .npy or .npz file of plain arrays, or a .pb file of one tensor"
+            if "Object arrays" in str(error):
+                problem = "holds Python objects, which are unsafe to load; save plain arrays with np.savez(NAME=array)"
+            raise UsageError(f"--input-data: {path} {problem}") from error
         if name is None and len(required) != 1:
             raise UsageError(f"--input-data: say which input {path} is for, as NAME={path}")
         name = required[0] if name is None else name

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ _MAX_OVERRIDDEN_BYTES = 64 << 20
 _STYLES: tuple[Style, ...] = ("plain", "wide", "fine", "plain")
 _REFILL_STYLES: tuple[Style, ...] = ("wide", "plain", "wide", "fine")
 _ENOUGH_ELEMENTS = 256
+_ENOUGH_FOR_SIGNS = 12
 _MAX_REFILLS = 96
 _SHAPES_FOR_UNKNOWN_RANK = ((2, 5), (1, 3, 8, 8), (3, 4, 6), (7,))
 
@@ -58,7 +59,6 @@ class Prober:
         self._seed = settings.seed
         self._shapes = settings.test_shapes
         self._thresholds = find_thresholds(all_nodes)
-        self.has_thresholds = any(abs(number) > 1 for number in self._thresholds)
         self._search = SizeSearch(graph.required_inputs, nodes)
         self._inputs = [
             _Input(value.name, value.dtype, value.shape, graph.inputs[value].type, roles[value.name], _guesses(value))
@@ -71,6 +71,22 @@ class Prober:
         self._pinned = self._sizes_of(dict(self._shapes), "--test-shape")
         self._typical = next(self._search.candidates(0, self._pinned))
         self.is_cheap = self._search.work(self._typical) < CHEAP_WORK
+
+    @property
+    def has_thresholds(self) -> bool:
+        """Whether values of unit size fall short of some."""
+        return any(abs(number) > 1 for number in self._thresholds)
+
+    def beyond(self, added: list[Node], probe: Probe) -> list[Probe]:
+        """Variants of inputs that ran, which reach the thresholds and bounds that only the `added` nodes have."""
+        probes: list[Probe] = []
+        if (longest := _longest_slice(added)) > self._longest_slice:
+            probes += self._longer_than(longest, probe)
+        thresholds = find_thresholds(added)
+        if thresholds and abs(thresholds[-1]) > max([1.0, *map(abs, self._thresholds)]):
+            self._thresholds = [*self._thresholds, thresholds[-1]]
+            probes += [*self._drawn(probe.sizes, "wide", probe.turn), *self.refills(probe)]
+        return probes
 
     def completed(self, given: Feeds) -> Iterator[Probe]:
         """The user's inputs, with any that they leave out made up to match."""
@@ -104,20 +120,20 @@ class Prober:
 
     def extras(self, probe: Probe) -> Iterator[Probe]:
         """Variants of inputs that ran, which are worth one try each."""
-        if self._longest_slice and self._search.has_lengths:
-            sizes = self._search.stretched(probe.sizes, self._longest_slice + 3, self._pinned)
-            if sizes != probe.sizes and self._search.work(sizes) < CHEAP_WORK:
-                yield from self._drawn(sizes, "plain", 0)
+        yield from self._longer_than(self._longest_slice, probe)
         rng = np.random.default_rng(self._seed)
         for floats in (True, False):
             chosen = {name: tensor for name, tensor in self._defaults.items() if is_float(tensor.dtype) == floats}
             if chosen:
                 yield probe._replace(feeds=probe.feeds | {name: _varied(t.array(), rng) for name, t in chosen.items()})
 
-    def refills(self, probe: Probe, seen: int) -> Iterator[Probe]:
-        """Other values at the same sizes, for a quick model of which a run shows only `seen` elements."""
+    def refills(self, probe: Probe, outputs: Sequence[Any] = ()) -> Iterator[Probe]:
+        """Other values at the same sizes, for a quick model with few elements in an input or in one of `outputs`."""
+        floats = [fed for fed in probe.feeds.values() if holds_floats(fed)]
+        seen = min([sum(map(_size, probe.feeds.values())), *map(_size, [*floats, *outputs])])
+        enough = _ENOUGH_ELEMENTS if outputs or self.has_thresholds else _ENOUGH_FOR_SIGNS
         affordable = CHEAP_WORK // (self._search.work(probe.sizes) + 1)
-        count = min(_ENOUGH_ELEMENTS // max(seen, 1), affordable, _MAX_REFILLS) if self._inputs else 0
+        count = min(enough // max(seen, 1), affordable, _MAX_REFILLS) if self._inputs else 0
         for index, style in zip(range(count), itertools.cycle(_REFILL_STYLES)):
             turn = probe.turn + len(_SHAPES_FOR_UNKNOWN_RANK) * (index + 2)  # keeps the shapes that were guessed
             yield from self._drawn(probe.sizes, "timid" if probe.style == "timid" else style, turn)
@@ -128,6 +144,12 @@ class Prober:
 
     def source(self, sizes: Sizes, style: Style, turn: int) -> Source:
         return Source(np.random.default_rng([self._seed, turn]), style, turn, sizes, self._thresholds)
+
+    def _longer_than(self, bound: int, probe: Probe) -> Iterator[Probe]:
+        if bound and self._search.has_lengths:
+            sizes = self._search.stretched(probe.sizes, bound + 3, self._pinned)
+            if sizes != probe.sizes and self._search.work(sizes) < CHEAP_WORK:
+                yield from self._drawn(sizes, "plain", 0)
 
     def _drawn(self, sizes: Sizes, style: Style, turn: int, given: Feeds | None = None) -> Iterator[Probe]:
         """One probe, or none if it would be too large."""
@@ -155,6 +177,10 @@ class Prober:
                     if sizes.setdefault(name, size) != size and option:
                         raise UsageError(f"{option}: the dimension '{name}' is given as {sizes[name]} and as {size}")
         return sizes
+
+
+def _size(content: Any) -> int:
+    return sum(map(_size, content)) if isinstance(content, list) else getattr(content, "size", 1)
 
 
 def _is_switch(each: _Input) -> bool:

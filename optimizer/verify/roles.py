@@ -34,6 +34,7 @@ _FEATURE_MOVERS = frozenset(("ArrayFeatureExtractor", "StringNormalizer", "Strin
 _BUILT_IN_THRESHOLDS = {"HardSigmoid": 3.0, "HardSwish": 3.0}
 _LARGEST_THRESHOLD = 1e6
 _MAX_CHOICES = 1024
+_MAX_SCALINGS = 6
 
 
 @dataclass
@@ -131,14 +132,33 @@ def _size_setters(nodes: list[Node]) -> set[Value]:
     return found
 
 
+def _at_the_input(node: Node, thresholds: list[float]) -> list[float]:
+    """The magnitudes that an input needs to reach them, if it is only scaled and shifted on its way to the node."""
+    reach = max((abs(number) for number in thresholds if abs(number) <= _LARGEST_THRESHOLD), default=0.0)
+    for _ in range(_MAX_SCALINGS):
+        value = next((each for each in node.inputs if each and each.const is None), None)
+        if value is None or value.producer is None:
+            return [reach] if value and reach > 1 else []
+        node = value.producer
+        operands = [abs(number) for each in node.inputs for number in _numbers(each, 4) if number]
+        if not operands or node.op not in ("Add", "Div", "Mul", "Sub"):
+            break
+        reach = {"Mul": reach / min(operands), "Div": reach * max(operands)}.get(node.op, reach + max(operands))
+    return []
+
+
 def find_thresholds(nodes: list[Node]) -> list[float]:
     """The numbers at which Clip and its kin change their behaviour, by increasing magnitude."""
     found: list[float] = []
     for node in nodes:
+        own: list[float] = []
         if node.op in _COMPARISONS or node.op in _CLIPS:
-            found += [n for value in node.inputs if value and is_float(value.dtype) for n in _numbers(value, 1)]
+            own += [n for value in node.inputs if value and is_float(value.dtype) for n in _numbers(value, 1)]
         if node.op in ("Clip", "Shrink", "ThresholdedRelu"):
-            found += [node.attrs[name] for name in ("alpha", "lambd", "max", "min") if name in node.attrs]
+            own += [node.attrs[name] for name in ("alpha", "lambd", "max", "min") if name in node.attrs]
         if node.op in _BUILT_IN_THRESHOLDS:
-            found.append(_BUILT_IN_THRESHOLDS[node.op])
+            own.append(_BUILT_IN_THRESHOLDS[node.op])
+        found += own
+        if own or node.op == "Relu":
+            found += _at_the_input(node, own or [0.0])
     return sorted(dict.fromkeys(number for number in found if abs(number) <= _LARGEST_THRESHOLD), key=abs)

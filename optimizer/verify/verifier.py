@@ -8,7 +8,7 @@ from onnx import ModelProto
 from optimizer.graph import Model
 from optimizer.graph.to_proto import Skeleton
 from optimizer.rewrite.driver import Rewrite
-from optimizer.runtime.child import HangError
+from optimizer.runtime.child import CrashError, HangError
 from optimizer.verify.baseline import Baseline, brief
 from optimizer.verify.datasets import Feeds
 from optimizer.verify.inquiry import Inquiry
@@ -71,7 +71,7 @@ class Verifier:
                 cause = f"{baseline.error} on the original model; {baseline.remedy()}"
             else:
                 return inquiry.decide(result, violation)
-        except HangError as error:
+        except (CrashError, HangError) as error:
             cause = f"{brief(error)} on the result; {baseline.remedy(error)}"
         return report.conclude(
             "inconclusive", f"the result could not be verified: {cause}. --no-verify skips the check"

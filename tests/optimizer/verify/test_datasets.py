@@ -34,6 +34,12 @@ def test_a_test_data_folder_or_the_one_above_is_read(tmp_path):
     np.testing.assert_equal(read(folder, tmp_path), [FEEDS, FEEDS])
 
 
+def test_unnamed_arrays_are_taken_in_order_and_a_tensor_file_by_name(tmp_path):
+    np.savez(tmp_path / "x.npz", *FEEDS.values())
+    (tmp_path / "n.pb").write_bytes(numpy_helper.from_array(FEEDS["file"]).SerializeToString())
+    np.testing.assert_equal(read(tmp_path / "x.npz", f"file={tmp_path}/n.pb"), [FEEDS, {"file": FEEDS["file"]}])
+
+
 @pytest.mark.parametrize(
     ("feeds", "cause"),
     [
@@ -53,7 +59,7 @@ def test_files_that_cannot_be_used_are_refused(tmp_path):
     (tmp_path / "text.npz").write_text("PK\3\4 not an archive")
     np.save(tmp_path / "pickled.npy", np.array([{}]))
     np.save(tmp_path / "plain.npy", np.arange(3))
-    causes = {"none.npz": "No such file", "text.npz": "not a .npy", "pickled.npy": "not a .npy", "plain.npy": "NAME="}
+    causes = {"none.npz": "No such file", "text.npz": "not a .npy", "pickled.npy": "objects", "plain.npy": "NAME="}
     for name, cause in (causes | {"": "holds no input_0.pb"}).items():
         with pytest.raises(UsageError, match=cause):
             read(tmp_path / name)

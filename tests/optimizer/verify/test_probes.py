@@ -109,7 +109,7 @@ def test_test_shapes_that_contradict_each_other_are_refused():
 
 
 def test_inputs_that_the_user_leaves_out_are_made_to_match():
-    [feeds] = found(TWO, input_data=[{"a": np.ones((3, 21))}])
+    [feeds] = found(TWO, input_data=[{"a": np.random.default_rng(0).random((3, 21))}])
     assert feeds["a"].dtype == np.float32 and feeds["b"].shape == (3, 21)
 
 

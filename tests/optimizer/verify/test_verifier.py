@@ -217,3 +217,29 @@ def test_only_the_owner_can_read_the_saved_inputs(tmp_path, exists):
 def test_a_default_keeps_its_size_whatever_its_dimension_is_called():
     text = """g (float[N] x, float[N] w) => (int64[2] y) { a = Shape(x)  b = Shape(w)  y = Concat<axis = 0>(a, b) }"""
     assert_passed(verify(parse(text, w=np.ones(3, np.float32))))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_scalar_gets_both_signs(seed):
+    assert_convicted(verify("g (float x) => (float y) { y = Abs(x) }", drop("Abs"), seed=seed))
+
+
+@pytest.mark.parametrize("top", [6, 100])
+def test_a_threshold_that_a_rewrite_brings_in_is_reached(top):
+    clipped = one_rule("Relu", lambda patch, node: patch.op("Clip", node.input(0), np.float32(0), np.float32(top)))
+    assert_convicted(verify("g (float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }", clipped))
+
+
+def test_a_bound_that_a_rewrite_brings_in_is_reached():
+    cut = one_rule("Identity", lambda patch, node: patch.op("Slice", node.input(0), *np.array([[0], [512], [1]])))
+    assert_convicted(verify("g (float[1, T] x) => (float[1, U] y) { y = Identity(x) }", cut))
+
+
+def test_a_threshold_behind_a_scaling_is_reached():
+    text = 'g (float[64] x) => (float[64] y) { a = Div(x, k)  y = Clip(a, "", top) }'
+    assert_convicted(verify(parse(text, k=np.float32(255), top=np.float32(6)), drop("Clip")))
+
+
+@pytest.mark.parametrize("x", [np.zeros((2, 64)), np.full((2, 64), np.nan), np.zeros((0, 64))])
+def test_placeholder_data_does_not_vouch_for_a_rewrite(x):
+    assert_convicted(verify(CHAIN, swap("Relu", "Abs"), input_data=[{"x": x}]))
