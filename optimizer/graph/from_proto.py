@@ -134,7 +134,7 @@ def _resolve(name: str, reader: Node, local: dict[str, Value], outer: Mapping[st
 
 
 def _read_constant(node: Node) -> None:
-    if len(node.attrs) != 1 or len(node.outputs) != 1:
+    if len(node.proto.attribute) != 1 or len(node.outputs) != 1 or subgraph_protos(node.proto):
         raise ModelError(f"the Constant node '{node.label}' needs exactly one value and one output")
     [(name, content)] = node.attrs.items()
     if isinstance(content, Tensor):

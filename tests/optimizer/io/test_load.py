@@ -65,6 +65,7 @@ def save_external(folder, **entries):
         (serialized("y = Add(x, ghost)"), "'ghost' is read by node 'y' but is undefined"),
         (serialized("z = Relu(x)"), "'y' is a graph output but is undefined"),
         (serialized("y = Relu(x) y = Abs(x)"), "defined twice"),
+        (serialized("y = Constant<value = b () => (float[2] z) { z = Abs(x) }>()"), "exactly one value"),
         (serialized("y = Add(x)"), "Add does not allow"),
         (serialized("y = Softmax<axis = 0.5>(x)"), "'axis' of node 'y' is FLOAT, but Softmax takes INT"),
         (serialized('y = Constant<value_float = "one">()'), "is STRING"),
