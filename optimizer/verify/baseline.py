@@ -129,7 +129,8 @@ class Baseline:
 
     def reach(self, added: list[Node]) -> None:
         """Add runs that pass the thresholds and bounds which rewrites brought in. The baseline must have finished."""
-        if self.runs and not self.prober.given and (probes := self.prober.beyond(added, self.runs[0].probe)):
+        may_search = self.runs and not self.prober.given and not self._may_not_end
+        if may_search and (probes := self.prober.beyond(added, self.runs[0].probe)):
             self.runtime.load(self.original)
             for probe in probes:
                 self._keep_first([probe], 1)
@@ -216,7 +217,7 @@ class Baseline:
                 raise UsageError(f"--input-data: the model does not run on these inputs: {brief(self.error)}")
         floats = [fed for given in self.prober.given for fed in given.values() if holds_floats(fed) and fed.size != 1]
         if floats and all(is_all_nan(fed) or (fed == fed.flat[:1]).all() for fed in floats if fed.size):
-            self._search()  # placeholders such as all zeros hide most faults
+            self._search_for_runs_that_end()  # placeholders such as all zeros hide most faults
 
     def _search_for_runs_that_end(self) -> None:
         """A loop that waits for convergence may never see it on made-up values, so those get less time."""

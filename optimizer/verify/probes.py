@@ -26,6 +26,7 @@ _REFILL_STYLES: tuple[Style, ...] = ("wide", "plain", "wide", "fine")
 _ENOUGH_ELEMENTS = 256
 _ENOUGH_FOR_SIGNS = 12
 _MAX_REFILLS = 96
+_REPEATING = frozenset(("GRU", "LSTM", "Loop", "RNN", "Scan", "SequenceMap"))
 _SHAPES_FOR_UNKNOWN_RANK = ((2, 5), (1, 3, 8, 8), (3, 4, 6), (7,))
 
 
@@ -66,6 +67,9 @@ class Prober:
         ]
         self._defaults = _smallest_defaults(model, rival or model)
         self._longest_slice = _longest_slice(all_nodes)
+        # The estimate of work knows nothing of what these cost.
+        is_opaque = any(node.op in _REPEATING or "::" in node.op for node in all_nodes)
+        self._most_refills = 8 if is_opaque else _MAX_REFILLS
         declared = {value.name: info for value, info in graph.inputs.items() if value.const is None}
         self.given = read_datasets(settings.input_data, declared, [each.name for each in self._inputs])
         self._pinned = self._sizes_of(dict(self._shapes), "--test-shape")
@@ -133,7 +137,7 @@ class Prober:
         seen = min([sum(map(_size, probe.feeds.values())), *map(_size, [*floats, *outputs])])
         enough = _ENOUGH_ELEMENTS if outputs or self.has_thresholds else _ENOUGH_FOR_SIGNS
         affordable = CHEAP_WORK // (self._search.work(probe.sizes) + 1)
-        count = min(enough // max(seen, 1), affordable, _MAX_REFILLS) if self._inputs else 0
+        count = min(enough // max(seen, 1), affordable, self._most_refills) if self._inputs else 0
         for index, style in zip(range(count), itertools.cycle(_REFILL_STYLES)):
             turn = probe.turn + len(_SHAPES_FOR_UNKNOWN_RANK) * (index + 2)  # keeps the shapes that were guessed
             yield from self._drawn(probe.sizes, "timid" if probe.style == "timid" else style, turn)
