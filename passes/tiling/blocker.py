@@ -3,6 +3,7 @@
 from optimizer.graph import Node, Value
 from optimizer.graph.traits import GLOBAL_POOLS, REDUCTIONS
 from optimizer.sizes import format_size
+from passes.tiling.search import LONG_REGION
 from passes.tiling.timeline import Timeline
 
 _POOLS = GLOBAL_POOLS | REDUCTIONS
@@ -21,13 +22,27 @@ def describe_blocker(timeline: Timeline, stuck_at: int, budget: int, reached: in
         since = timeline.nodes[timeline.position[largest.producer] : stuck_at]
         pools = [node for node in since if node.op in _POOLS]
         causes += [cause for node in (largest.producer, *pools[-1:]) for cause in _causes(timeline, node, reached)]
+    causes += (waiting := _waiting(timeline, stuck_at, relief))
     size, sentence = max(causes, key=lambda cause: cause[0], default=(0, ""))
     if sentence and 4 * size >= budget:
         return sentence
     widest = max((value for node in nodes for value in (*node.reads(), *node.outputs)), key=timeline.held)
-    return (
+    tiles = (
         f"tiles of {_named(timeline, widest)} and the rows that they share take that much, in up to {max_tiles} tiles"
     )
+    return ", while ".join([tiles, *(sentence for size, sentence in waiting if 16 * size >= budget)])
+
+
+def _waiting(timeline: Timeline, start: int, stop: int) -> list[tuple[int, str]]:
+    """The largest tensor that outlasts these nodes, such as an attention mask that all layers read."""
+    stop = min(stop, start + LONG_REGION)
+    outlasting = [value for value in timeline.alive_at(start) if timeline.last_use[value] >= stop]
+    if not outlasting:
+        return []
+    largest = max(outlasting, key=timeline.held)
+    reader = timeline.nodes[timeline.last_use[largest]]
+    sentence = f"{_named(timeline, largest)} has to be kept until {reader.op} '{reader.label}' has read it"
+    return [(timeline.held(largest), sentence)]
 
 
 def _causes(timeline: Timeline, node: Node, reached: int) -> list[tuple[int, str]]:

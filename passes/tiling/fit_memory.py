@@ -20,6 +20,9 @@ from passes.tiling.waiting import shrink_waiting
 class Options:
     budget: str = option("min", "The largest arena, as a size, or min for the least that can be reached.")
     max_tiles: int = option(64, "The most tiles into which a tensor is cut.", minimum=2)
+    max_copies: int = option(
+        12_000, "The most tiles of all large tensors together. A deep graph gets fewer of each, down to 4.", minimum=1
+    )
     gates: bool = option(True, "Make each tile wait for the one before, in runtimes that choose their own order.")
 
 
@@ -54,10 +57,10 @@ def _arena(context: Context[Options], budget: int) -> int:
 
 def _tile(graph: Graph, context: Context[Options], budget: int, peak: int) -> Iterator[Patch]:
     target, options = context.target, context.options
-    fitter = Fitter(context.model, target, peak, options.max_tiles, options.gates)
-    trial = fitter.best(budget)
+    max_tiles = _most_tiles(Timeline(graph, target), options)
+    trial = Fitter(context.model, target, peak, max_tiles, options.gates).best(budget)
     worth_recomputing = trial.peak // 8
-    if trial.peak > budget and (better := _with_less_waiting(context, budget, trial, worth_recomputing)):
+    if trial.peak > budget and (better := _with_less_waiting(context, budget, trial, worth_recomputing, max_tiles)):
         trial = better
         yield from shrink_waiting(graph, target, worth_recomputing)
     if trial.peak > budget:
@@ -67,12 +70,20 @@ def _tile(graph: Graph, context: Context[Options], budget: int, peak: int) -> It
         yield tile_graph(graph, moved_to(Timeline(graph, target), trial.tilings), options.gates)
 
 
-def _with_less_waiting(context: Context[Options], budget: int, rival: Trial, smallest: int) -> Trial | None:
+def _most_tiles(timeline: Timeline, options: Options) -> int:
+    """Bounds the size of the tiled graph, and with it the time of each trial."""
+    large = sum(16 * sum(map(timeline.held, node.outputs)) >= timeline.peak for node in timeline.nodes)
+    return min(options.max_tiles, max(options.max_copies // max(large, 1), 4))
+
+
+def _with_less_waiting(
+    context: Context[Options], budget: int, rival: Trial, smallest: int, max_tiles: int
+) -> Trial | None:
     copy, options = copy_model(context.model), context.options
     if not [apply(patch, FIT_MEMORY.name) for patch in shrink_waiting(copy.graph, context.target, smallest)]:
         return None
     peak = plan_memory(copy, context.target, steps=0).peak_bytes
-    trial = Fitter(copy, context.target, peak, options.max_tiles, options.gates).best(budget)
+    trial = Fitter(copy, context.target, peak, max_tiles, options.gates).best(budget)
     return trial if trial.peak < rival.peak else None
 
 

@@ -1,7 +1,7 @@
 """Holding the search's estimates against the real planner, on copies of the model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
@@ -32,6 +32,10 @@ _REFINEMENT_TIME = 0.08
 _FAR_OFF = 2
 _REFINEMENT_NODES = 16_000
 """Bounds the time of the search: no variation is tried once so many nodes have been made."""
+_POLISH_NODES = 1_500
+"""The same, once onnxruntime gains enough for the budget, though not yet for the lower plan that was reached."""
+_WITHIN_REACH = 1.25
+"""A footprint falls with the height of the tiles, and by up to this factor more if their shapes are lucky."""
 
 
 class Trial(NamedTuple):
@@ -74,7 +78,10 @@ class Fitter:
         floor = self._search.least_budget()
         blocker = describe_blocker(self._search.timeline, floor.stuck_at, floor.missed, floor.met, self._max_tiles)
         best, tried = self._untiled, set()
+        self._nodes_tried = 0  # whatever budget was missed before, the least is the same
         for slack in _SLACKS:
+            if best.tilings and self._nodes_tried > _REFINEMENT_NODES:
+                break
             aim = int(floor.met * slack)
             if aim < best.peak and (tilings := self._search.fastest(aim)) and tilings not in tried:
                 tried.add(tilings)
@@ -88,17 +95,21 @@ class Fitter:
         work = macs + TRAFFIC_TIME_PER_BYTE * sum(timeline.size(v) for node in timeline.nodes for v in node.outputs)
         coarse_time = _time(coarse.tilings)
         trials, seen, best = [coarse], {coarse.tilings}, coarse
-        for _ in range(_ATTEMPTS):
+
+        def is_cheap(tilings: Tilings) -> bool:
             time_limit = coarse_time + _REFINEMENT_TIME * work * (2 if self._excess(best, budget) > _FAR_OFF else 1)
-            for tilings in self._variations(best, budget):
+            return _time(tilings) <= time_limit and _extra_macs(tilings) <= EXTRA_MACS * macs
+
+        for _ in range(_ATTEMPTS):
+            for tilings in self._variations(best, budget, is_cheap):
                 if self._excess(trials[-1], trials[-1].peak) <= 1:
                     return trials[-1]
-                if tilings in seen or self._nodes_tried > _REFINEMENT_NODES:
-                    continue
-                seen.add(tilings)
-                is_cheap = _time(tilings) <= time_limit and _extra_macs(tilings) <= EXTRA_MACS * macs
-                if is_cheap and (trial := self._try(tilings)).peak <= budget:
+                is_good = any(self._excess(trial, budget) <= 1 for trial in trials)
+                if self._nodes_tried > (_POLISH_NODES if is_good else _REFINEMENT_NODES):
+                    break
+                if tilings not in seen and is_cheap(tilings) and (trial := self._try(tilings)).peak <= budget:
                     trials.append(trial)
+                seen.add(tilings)
             lowest = min(trials, key=lambda trial: trial.footprint)
             # Smaller tiles lower the plan too, so the goal can recede; a clear gain for the budget is then enough.
             if lowest.footprint > 0.95 * best.footprint or self._excess(lowest, budget) <= 1 / _FAR_OFF:
@@ -107,19 +118,23 @@ class Fitter:
         good = [trial for trial in trials if self._excess(trial, budget) <= 1]
         return min(good, key=lambda trial: _time(trial.tilings), default=best)
 
-    def _variations(self, trial: Trial, budget: int) -> Iterator[Tilings]:
+    def _variations(self, trial: Trial, budget: int, is_cheap: Callable[[Tilings], bool]) -> Iterator[Tilings]:
         """Smaller tiles; no recomputation, which gives each layer's tiles another shape; and more regions."""
         timeline = self._search.timeline
         tiled_macs = sum(timeline.macs(node) for tiling in trial.tilings for node in tiling.region.cuts)
         share = EXTRA_MACS * sum(map(timeline.macs, timeline.nodes)) / max(tiled_macs, 1)
-        is_far_off = self._excess(trial, budget) > _FAR_OFF
-        for scale in (Fraction(1, 2),) if is_far_off else (Fraction(1), Fraction(3, 4), Fraction(1, 2)):
+        halved = tuple(self._finer(tiling, Fraction(1, 2), share) for tiling in trial.tilings)
+        excess, can_halve = self._excess(trial, budget), halved != trial.tilings and is_cheap(halved)
+        for scale in (Fraction(1), Fraction(3, 4)):
+            if excess > _FAR_OFF or (can_halve and excess * scale > _WITHIN_REACH):
+                continue
             finer = tuple(self._finer(tiling, scale, share) for tiling in trial.tilings)
             yield finer
             if scale == 1 and 8 * sum(len(each.recomputed) for each in finer) > sum(
                 len(each.region.cuts) for each in finer
             ):
                 yield tuple(Tiling(each.region, each.pitch) for each in finer)
+        yield halved
         if len(trial.tilings) > 1 and (tilings := self._search.fastest(trial.peak * 3 // 4)):
             added = [new for new in tilings if not any(new.region.overlaps(old.region) for old in trial.tilings)]
             yield tuple(sorted((*trial.tilings, *added), key=lambda tiling: tiling.region.start))

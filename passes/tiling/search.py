@@ -13,7 +13,13 @@ from passes.tiling.timeline import Timeline, works_in_place
 
 MAX_REGION = 500
 """The most nodes in one region, which keeps the search linear in the depth of the graph."""
+LONG_REGION = 128
+"""A region of more nodes has to pay: it ends where less is alive than at the last few borders."""
+_RECENT_BORDERS = 8
+_PLATEAU = 32
+"""The nodes between two borders where the memory stays level."""
 _NEAR_STARTS = 3
+_FAR_STARTS = 8
 _STATES = 4
 """How many paths are kept at each position. They differ in which values are still in pieces."""
 
@@ -39,6 +45,7 @@ class Search:
         """The position beyond which the last search that failed found no way."""
         self._max_tiles = max_tiles
         self._borders = _borders(timeline)
+        self._descents = _descents(timeline, self._borders)
         self._candidates: dict[tuple[int, int], dict[int, Candidate | None]] = {}
 
     def fastest(self, budget: int) -> tuple[Tiling, ...] | None:
@@ -83,7 +90,7 @@ class Search:
                 and (timeline.before[stop] < lowest or budget // 2 < timeline.before[stop] <= budget)
             ):
                 lowest = min(lowest, timeline.before[stop])
-                for candidate in self._ending_at(stop, self._promising(starts)):
+                for candidate in self._ending_at(stop, self._promising(starts, stop)):
                     for in_pieces, path in paths[candidate.region.start].items():
                         self._extend(arriving, candidate, in_pieces, path, budget, tuned)
             paths.append(dict(sorted(arriving.items(), key=lambda item: item[1].time)[:_STATES]))
@@ -109,15 +116,17 @@ class Search:
             tiling = Tiling(candidate.region, pitch, estimate.recomputed)
             _offer(arriving, after, _Path(path.time + estimate.time(pitch), (*path.tilings, tiling)))
 
-    def _promising(self, starts: list[int]) -> list[int]:
-        """The last few starts, and each earlier one at which less is alive than at any later one."""
+    def _promising(self, starts: list[int], stop: int) -> list[int]:
+        """The last few starts, and a few earlier ones at which less is alive than at any later one."""
         chosen = starts[-_NEAR_STARTS:]
         lowest = min(self.timeline.before[start] for start in chosen)
         for start in reversed(starts[:-_NEAR_STARTS]):
+            if stop - start > LONG_REGION and stop not in self._descents:
+                break
             if self.timeline.before[start] < lowest:
                 chosen.append(start)
                 lowest = self.timeline.before[start]
-        return sorted(chosen)
+        return sorted(chosen[:_NEAR_STARTS] + chosen[_NEAR_STARTS:][-_FAR_STARTS:])
 
     def _ending_at(self, stop: int, starts: list[int]) -> Iterator[Candidate]:
         last = self.timeline.nodes[stop - 1]
@@ -161,4 +170,19 @@ def _borders(timeline: Timeline) -> set[int]:
         for earlier, position, later in zip(free, free[1:], free[2:], strict=False)
         if before[position] < max(before[earlier], *before[position + 1 : later + 1])
     }
-    return {0, len(nodes), *barriers, *valleys}
+    borders = {0, len(nodes), *barriers, *valleys}
+    last = 0
+    for position in free:
+        if position in borders or position - last >= _PLATEAU:
+            borders.add(last := position)
+    return borders
+
+
+def _descents(timeline: Timeline, borders: set[int]) -> set[int]:
+    ordered = sorted(borders)
+    alive = [timeline.before[border] for border in ordered]
+    return {
+        border
+        for index, border in enumerate(ordered)
+        if all(alive[index] < earlier for earlier in alive[max(index - _RECENT_BORDERS, 1) : index])
+    }
