@@ -1,5 +1,7 @@
 """Saying what keeps a model from fitting into less memory."""
 
+from heapq import nlargest
+
 from optimizer.graph import Node, Value
 from optimizer.graph.traits import GLOBAL_POOLS, REDUCTIONS
 from optimizer.sizes import format_size
@@ -22,7 +24,7 @@ def describe_blocker(timeline: Timeline, stuck_at: int, budget: int, reached: in
         since = timeline.nodes[timeline.position[largest.producer] : stuck_at]
         pools = [node for node in since if node.op in _POOLS]
         causes += [cause for node in (largest.producer, *pools[-1:]) for cause in _causes(timeline, node, reached)]
-    causes += (waiting := _waiting(timeline, stuck_at, relief))
+    causes += (waiting := _waiting(timeline, stuck_at, relief, budget))
     size, sentence = max(causes, key=lambda cause: cause[0], default=(0, ""))
     if sentence and 4 * size >= budget:
         return sentence
@@ -30,19 +32,20 @@ def describe_blocker(timeline: Timeline, stuck_at: int, budget: int, reached: in
     tiles = (
         f"tiles of {_named(timeline, widest)} and the rows that they share take that much, in up to {max_tiles} tiles"
     )
-    return ", while ".join([tiles, *(sentence for size, sentence in waiting if 16 * size >= budget)])
+    return ", while ".join([tiles, *(sentence for _, sentence in waiting)])
 
 
-def _waiting(timeline: Timeline, start: int, stop: int) -> list[tuple[int, str]]:
-    """The largest tensor that outlasts these nodes, such as an attention mask that all layers read."""
+def _waiting(timeline: Timeline, start: int, stop: int, budget: int) -> list[tuple[int, str]]:
+    """The large tensors that outlast these nodes, such as an attention mask that all layers read."""
     stop = min(stop, start + LONG_REGION)
-    outlasting = [value for value in timeline.alive_at(start) if timeline.last_use[value] >= stop]
-    if not outlasting:
-        return []
-    largest = max(outlasting, key=timeline.held)
-    reader = timeline.nodes[timeline.last_use[largest]]
-    sentence = f"{_named(timeline, largest)} has to be kept until {reader.op} '{reader.label}' has read it"
-    return [(timeline.held(largest), sentence)]
+    older = set(timeline.alive_at(start))
+    outlasting = (
+        value for value in timeline.alive_at(stop) if value in older or timeline.last_use[value] > stop + LONG_REGION
+    )
+    large = [value for value in nlargest(3, outlasting, key=timeline.held) if 16 * timeline.held(value) >= budget]
+    readers = {value: timeline.nodes[timeline.last_use[value]] for value in large}
+    waits = (f"{_named(timeline, value)} waits for {reader.op} '{reader.label}'" for value, reader in readers.items())
+    return [(timeline.held(large[0]), " and ".join(waits))] if large else []
 
 
 def _causes(timeline: Timeline, node: Node, reached: int) -> list[tuple[int, str]]:

@@ -130,6 +130,27 @@ def test_a_tensor_that_was_cut_along_another_axis_is_not_blamed():
     assert "whole" not in failure(parse(text))
 
 
+def test_a_mask_that_outlasts_a_layer_is_named():
+    text = """g (float[1,4,128,4] q, float[1,4,4,128] k, float[1,1,128,128] allowed) => (float[1,4,128,4] y) {
+        mask = Softmax<axis=2>(allowed)
+        s = MatMul(q, k) m = Add(s, mask) p = Softmax(m) o = MatMul(p, q)
+        t = MatMul(o, k) n = Add(t, mask) r = Softmax(n) y = MatMul(r, o) }"""
+    assert "'mask' (64.0 KiB)" in failure(parse(text))
+
+
+def level_chain(depth):
+    body = " ".join(f"t{index + 1} = Conv<pads=[1,1,1,1]>(t{index}, w)" for index in range(depth))
+    text = f"g (float[1,1,256,4] x) => (float[1,1,256,4] y) {{ t0 = Conv(x, u) {body} y = Conv(t{depth}, v) }}"
+    return parse(text, u=(4, 1, 1, 1), w=(4, 4, 3, 3), v=(1, 4, 1, 1))
+
+
+def test_a_deep_graph_gets_fewer_tiles():
+    model = level_chain(150)
+    outcome = rewrite(model, "fit-memory:max-copies=900")
+    assert arena(outcome.model, steps=0) < arena(model)
+    assert outcome.counts["Conv"] <= 900 + 152  # a region's first step only fills the pipeline
+
+
 def test_a_large_tensor_in_a_subgraph_is_named():
     text = """g (float[64,16] x, bool c) => (float[64,16] y) {
         y = If(c) <then_branch = t () => (float[64,16] r) { q = Neg(x) r = Softmax(q) },
