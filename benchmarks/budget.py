@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 from benchmarks.budget_models import mobilenet_v2, pyramid_detector
 from benchmarks.budget_plot import Point, draw
-from benchmarks.budget_runtime import added_memory, latencies
+from benchmarks.budget_runtime import measure_costs
 from benchmarks.measure import MIB, print_table
 from optimizer import optimize
 from optimizer.io.load import load_model
@@ -83,8 +83,8 @@ def plan_row(untiled: Variant, tiled: Variant, factor: int) -> list[str]:
 
 
 def runtime_row(untiled: Variant, tiled: Variant, rounds: int, one_thread: bool) -> list[str]:
-    memory = zip(added_memory(untiled.path), added_memory(tiled.path), strict=True)
-    before, after = latencies([untiled.path, tiled.path], rounds, one_thread)
+    (memory_before, before), (memory_after, after) = measure_costs([untiled.path, tiled.path], rounds, one_thread)
+    memory = zip(memory_before, memory_after, strict=True)
     return [*(change(*pair) for pair in memory), f"{before * 1000:.0f} → {after * 1000:.0f} ({after / before:.2f})"]
 
 
@@ -96,14 +96,14 @@ def curve(untiled: Variant, scratch: Path, rounds: int, one_thread: bool) -> lis
         for factor in factors
     ]
     variants = sorted([untiled, *between, least], key=lambda variant: -variant.arena)
-    seconds = latencies([variant.path for variant in variants], rounds, one_thread)
+    seconds = [cost.seconds for cost in measure_costs([variant.path for variant in variants], rounds, one_thread)]
     return [Point(each.arena / MIB, own / seconds[0]) for each, own in zip(variants, seconds, strict=True)]
 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.argument("names", nargs=-1, type=click.Choice(list(_CASES)))
-@click.option("--rounds", type=click.IntRange(min=1), default=5, show_default=True, help="Timed runs of each model.")
+@click.option("--rounds", type=click.IntRange(min=1), default=5, show_default=True, help="Most timed runs of a model.")
 @click.option("--one-thread", is_flag=True, help="Compare CPU time on one thread, for a busy machine.")
 @click.option("--verify/--no-verify", default=True, show_default=True, help="Compare each tiled model's outputs.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw memory against latency, as SVG.")
