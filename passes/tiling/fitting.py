@@ -34,6 +34,8 @@ _REFINEMENT_NODES = 16_000
 """Bounds the time of the search: no variation is tried once so many nodes have been made."""
 _POLISH_NODES = 1_500
 """The same, once onnxruntime gains enough for the budget, though not yet for the lower plan that was reached."""
+_CLEAR_GAIN = 0.6
+"""A variation that leaves this share of the footprint is varied further at once, and its rivals are not tried."""
 _WITHIN_REACH = 1.25
 """A footprint falls with the height of the tiles, and by up to this factor more if their shapes are lucky."""
 
@@ -107,9 +109,12 @@ class Fitter:
                 is_good = any(self._excess(trial, budget) <= 1 for trial in trials)
                 if self._nodes_tried > (_POLISH_NODES if is_good else _REFINEMENT_NODES):
                     break
-                if tilings not in seen and is_cheap(tilings) and (trial := self._try(tilings)).peak <= budget:
-                    trials.append(trial)
+                is_new = tilings not in seen
                 seen.add(tilings)
+                if is_new and is_cheap(tilings) and (trial := self._try(tilings)).peak <= budget:
+                    trials.append(trial)
+                    if trial.footprint <= _CLEAR_GAIN * best.footprint and self._excess(trial, budget) > 1:
+                        break
             lowest = min(trials, key=lambda trial: trial.footprint)
             # Smaller tiles lower the plan too, so the goal can recede; a clear gain for the budget is then enough.
             if lowest.footprint > 0.95 * best.footprint or self._excess(lowest, budget) <= 1 / _FAR_OFF:
