@@ -34,8 +34,11 @@ def main() -> None:
     _run(exporter, "-m", "benchmarks.corpus.download", corpus)
     _run(exporter, "-m", "benchmarks.corpus.export", corpus)
     python = _environment(corpus / "tools-venv", f"{_ROOT}[benchmarks]")
-    for benchmark in ("peers", "quality", "features", "plans", "budget", "faults"):
+    for benchmark in ("peers", "quality", "features", "budget", "faults"):
         _run(python, "-m", f"benchmarks.{benchmark}", corpus)
+    for measurement in ("execute", "sizes", "copies"):
+        _run(python, "-m", "benchmarks.plans", measurement, corpus)
+    _run(python, "-m", "benchmarks.plans", "speed")
     _run(python, "-m", "benchmarks.scale")
 
 

@@ -19,10 +19,12 @@ import onnxruntime
 from benchmarks.corpus.feeds import feeds
 from benchmarks.measure import corpus_models, print_table
 from benchmarks.peers import RIVALS, output_of
+from optimizer import optimize
 from optimizer.graph.from_proto import model_from_proto
 from optimizer.io.load import load
 
 _TOOLS = ("opt", *RIVALS, "onnxoptimizer")
+_TRANSFORMERS = ("distilbert", "distilgpt2", "minilm", "smollm2", "whisper")
 _AGREES = 1e-3
 """The largest error, as a share of an output's peak, that counts as agreement."""
 
@@ -98,6 +100,11 @@ def _nodes_cell(quality: Quality | None) -> str:
     return f"{quality.nodes}" + f" ({', '.join(notes)})" * bool(notes)
 
 
+def _best_sound_peer(found: dict[str, Quality]) -> int | None:
+    peers = [quality for name, quality in found.items() if name in _TOOLS[1:]]
+    return min((each.nodes for each in peers if each.error <= _AGREES and each.growth < 0.1), default=None)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
@@ -107,25 +114,27 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     tools, results = options.tools, {}
 
-    def row(model: Path) -> list[str]:
+    at_opset_23: dict[str, int] = {}
+
+    def row(model: Path) -> list[object]:
         found = results[model.stem] = _assess(model, tools, options.seconds)
-        ours = f"{found['opt'].growth:+.1%}" if "opt" in found else "-"
-        return [model.stem, *(_nodes_cell(found.get(name)) for name in ("input", *tools)), ours]
+        if model.stem.startswith(_TRANSFORMERS):
+            at_opset_23[model.stem] = optimize(model, opset=23).report["after"]["nodes"]
+        cells = [_nodes_cell(found.get(name)) for name in ("input", *tools)]
+        return [
+            model.stem,
+            *cells,
+            at_opset_23.get(model.stem, ""),
+            f"{found['opt'].growth:+.1%}" if "opt" in found else "-",
+        ]
 
     print("Nodes, with subgraphs and without Constant.")
-    print_table(["Model", "Input", *tools, "opt's size"], map(row, corpus_models(options.corpus, options.models)))
-    ratios = [
-        found["opt"].nodes / min(sound)
-        for found in results.values()
-        if "opt" in found
-        and (
-            sound := [
-                q.nodes for name, q in found.items() if name in _TOOLS[1:] and q.error <= _AGREES and q.growth < 0.1
-            ]
-        )
-    ]
-    if ratios:
-        print(f"\nOver the best sound peer's: geometric mean {geometric_mean(ratios):.3f}, most {max(ratios):.3f}")
+    header = ["Model", "Input", *tools, "opt, opset 23", "opt's size"]
+    print_table(header, map(row, corpus_models(options.corpus, options.models)))
+    own_opset = {name: found["opt"].nodes for name, found in results.items() if "opt" in found}
+    for label, counts in (("own opset", own_opset), ("opset 23", at_opset_23)):
+        if ratios := [nodes / best for name, nodes in counts.items() if (best := _best_sound_peer(results[name]))]:
+            print(f"\nOver the best peer, {label}: geometric mean {geometric_mean(ratios):.3f}, most {max(ratios):.3f}")
     print("\nLatency / session start-up, as ratios to the input's, with all of onnxruntime's optimizations on.")
     print_table(
         ["Model", *tools],
