@@ -144,7 +144,10 @@ class Job:
         if not self._settings.plan and self._budget is None:
             return None
         self._progress("planning memory")
-        plan = plan_memory(model, self._target)
+        # The allocator's search can take seconds, so it runs only where its result matters.
+        plan = None if self._settings.plan else plan_memory(model, self._target, steps=0)
+        if plan is None or (self._budget_bytes is not None and plan.peak_bytes > self._budget_bytes):
+            plan = plan_memory(model, self._target)
         self._report["memory"] = {"budget": self._budget_bytes, **facts.describe_plan(plan)}
         return plan
 

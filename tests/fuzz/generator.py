@@ -140,11 +140,27 @@ def runnable_case(model, rng):
         info.type.CopyFrom(found.type)
         if isinstance(runs[0][1][index], np.ndarray) and not _declare(info, [each[index] for _, each in runs]):
             return None
+    if not all(_names_hold(model, feeds, outputs) for feeds, outputs in runs):
+        return None
     try:
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return None
     return Case(model, runs)
+
+
+def _names_hold(model, feeds, outputs):
+    """onnx takes a Slice of opset 10 to keep a named size. onnxruntime believes it, and then runs only by luck."""
+    ports = [(info, feeds.get(info.name)) for info in model.graph.input]
+    ports += zip(model.graph.output, outputs, strict=True)
+    sizes = {}
+    return all(
+        sizes.setdefault(dim.dim_param, size) == size
+        for info, array in ports
+        if isinstance(array, np.ndarray)
+        for dim, size in zip(info.type.tensor_type.shape.dim, array.shape, strict=False)
+        if dim.dim_param not in ("", "?")
+    )
 
 
 def _with_sizes_of(feeds, model):

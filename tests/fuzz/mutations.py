@@ -80,6 +80,7 @@ def change_attribute(b):
     need(not node.domain and onnx.defs.has(node.op_type, b.opset))
     name, formal = b.choice(sorted(onnx.defs.get_schema(node.op_type, b.opset).attributes.items()))
     need(name not in ("training_mode", "stash_type", "to", "num_scan_inputs", "group", "kernel_shape"))
+    need(name != "saturate")  # onnxruntime refuses it outside float8, unless it happens to merge the Cast away
     old = next((attribute for attribute in node.attribute if attribute.name == name), None)
     if formal.type.value == AttributeProto.INT:
         setting = b.choice([-2, -1, 0, 1, 2] if name in ("axis", "start", "end") else [0, 1])
