@@ -25,7 +25,8 @@ class Server:
         # One arena for all sessions: touching new pages can take as long as the run itself.
         arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
         memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
-        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
+        grow_as_requested = onnxruntime.OrtArenaCfg({"arena_extend_strategy": 1})  # doubling fragments it
+        onnxruntime.create_and_register_allocator(memory, grow_as_requested)
         self._ort = onnxruntime
         self._session: Any = None
 

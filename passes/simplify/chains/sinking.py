@@ -27,11 +27,11 @@ def cancel_transposes(graph: Graph, context: Context[None]) -> Iterator[Patch | 
         transposes = [node for node in order if node.op == "Transpose"]
         if len(transposes) < 2:
             return
-        free = {node for node in order if _can_move(node, joins_branches)}
+        untried = set(order)
         for start in transposes:
             for seed in start.output.readers:
-                if seed in free:
-                    region = sorted(_take_region(seed, free), key=order.__getitem__)
+                if _take(seed, untried, joins_branches):
+                    region = sorted(_take_region(seed, untried, joins_branches), key=order.__getitem__)
                     try:
                         if patch := _in_better_layout(region):
                             yield patch
@@ -52,18 +52,27 @@ def _can_move(node: Node, joins_branches: bool) -> bool:
     return fits and (joins_branches or len(computed) == 1)
 
 
-def _take_region(seed: Node, free: set[Node]) -> list[Node]:
-    """Remove from `free` the nodes that are connected to `seed` through one another, and return them."""
+def _take(node: Node, untried: set[Node], joins_branches: bool) -> bool:
+    """Whether the node can join a region. Each is asked once, and only if a Transpose leads to it."""
+    if node not in untried:
+        return False
+    untried.remove(node)
+    return node.alive and _can_move(node, joins_branches)
+
+
+def _take_region(seed: Node, untried: set[Node], joins_branches: bool) -> list[Node]:
+    """The movable nodes that are connected to `seed` through one another."""
     region, seen = [seed], set()
-    free.remove(seed)
     for node in region:
         for value in (*filter(_is_computed, data_inputs(node)), *node.outputs):
             if value in seen:
                 continue
             seen.add(value)
             for other in (value.producer, *(reader for reader, _ in value.uses)):
-                if other is not None and other in free and (other is value.producer or value.rank == other.output.rank):
-                    free.remove(other)
+                if other is None or other not in untried or not other.outputs:
+                    continue
+                fits = other is value.producer or value.rank == other.output.rank
+                if fits and _take(other, untried, joins_branches):
                     region.append(other)
     return region
 

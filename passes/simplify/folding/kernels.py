@@ -1,6 +1,7 @@
-"""numpy versions of the ops whose results are exact, so that folding them needs no onnxruntime."""
+"""numpy versions of the ops whose results are exact or correctly rounded, so that folding them needs no onnxruntime."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -11,6 +12,7 @@ from optimizer.graph import Array, Node, Tensor
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.graph.traits import RESHAPES
 from optimizer.rewrite import Refusal, require
+from passes.simplify.facts import require_smooth_readers
 
 Kernel = Callable[..., Any]
 """Takes the node and its inputs as arrays, and returns an array or a list of them."""
@@ -159,6 +161,7 @@ _ARITHMETIC: dict[str, Kernel] = {
     "Range": _range,
 }
 
+_TRANSCENDENTAL = {"Cos": np.cos, "Exp": np.exp, "Sin": np.sin}
 _INTEGER_ARITHMETIC: dict[str, Kernel] = {"Mod": _mod}
 _SMALL_INTEGER_ARITHMETIC: dict[str, Kernel] = {"ReduceProd": _reduction(np.prod), "ReduceSum": _reduction(np.sum)}
 
@@ -177,6 +180,10 @@ def _find_kernel(node: Node) -> Kernel | None:
         return lambda node, data: np.argwhere(data).T.astype(np.int64)
     if node.op == "Range" and node.output.dtype == _T.FLOAT16:
         return None
+    if node.op in _TRANSCENDENTAL and dtypes == {_T.FLOAT}:
+        with suppress(Refusal):
+            require_smooth_readers(node.output)  # before a step, only onnxruntime's own last digit will do
+            return lambda node, data: _TRANSCENDENTAL[node.op](data, dtype=np.float64).astype(np.float32)
     return _ARITHMETIC.get(node.op)
 
 
