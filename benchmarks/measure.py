@@ -1,6 +1,7 @@
 """Measuring a command as a whole process, and printing tables."""
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -48,8 +49,9 @@ def measure(command: Sequence[str | Path], timeout: float = 600) -> Measurement:
         watcher.join()
         errors.seek(0)
         message = errors.read().decode(errors="replace").strip()[-300:]
-    # Sampling can miss a spike; the system's own figure cannot, but covers one process only.
-    largest_process = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    # Sampling can miss a spike. The system's own figure cannot, but covers one process, and starts from our own peak.
+    is_informative = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    largest_process = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) * is_informative
     return Measurement(seconds, max(*samples, largest_process) / MIB, os.waitstatus_to_exitcode(status), message)
 
 

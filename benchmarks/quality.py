@@ -58,7 +58,7 @@ def _latencies(sessions: dict[str, Any], inputs: dict[str, Any], seconds: float)
     """The median ratio to the input's time in the same round, which cancels the machine's drift."""
     times: dict[str, list[float]] = {name: [] for name in sessions}
     deadline = time.perf_counter() + seconds
-    while len(times["input"]) < 4 or time.perf_counter() < deadline:
+    while len(times["input"]) < 6 or time.perf_counter() < deadline:
         for name in list(sessions)[:: 1 if len(times["input"]) % 2 else -1]:
             start = time.perf_counter()
             sessions[name].run(None, inputs)
@@ -76,9 +76,12 @@ def _assess(model: Path, tools: Sequence[str], seconds: float) -> dict[str, Qual
     for name, path in paths.items():
         try:
             errors[name] = 0.0 if path is model else _error(expected, _session(path, False).run(None, inputs))
-            start = time.perf_counter()
-            sessions[name] = _session(path, optimized=True)
-            startups[name] = time.perf_counter() - start
+            startups[name] = float("inf")
+            for _ in range(2):  # the first pays for memory that the process has never touched
+                sessions.pop(name, None)
+                start = time.perf_counter()
+                sessions[name] = _session(path, optimized=True)
+                startups[name] = min(startups[name], time.perf_counter() - start)
         except Exception:  # an output that does not load or run has no figures
             continue
     return {

@@ -78,8 +78,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, _terminate)
-    # A graph is one large web of long-lived objects, which the collector would scan over and over for nothing.
-    gc.disable()
+    gc.disable()  # as the API does during a job, but for the imports too
     # numpy's thread pool costs more to start than our few matrix products gain, and spins beside onnxruntime.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     exit_codes: list[int] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -45,7 +46,7 @@ def optimize(model: ModelSource, passes: Sequence[str | Pass] | str | None = Non
     Raises an `OptError` whose `exit_code` is the command's and whose `report` says how far the job got.
     """
     report = facts.blank_report(_name(model))
-    with _attaching(report), ExitStack() as resources:
+    with _attaching(report), _collector_paused(), ExitStack() as resources:
         return Job(Settings.from_keywords({"passes": passes, **settings}), report, resources).run(model)
 
 
@@ -129,3 +130,15 @@ def _attaching(report: facts.Report) -> Iterator[None]:
         failure = explained(cause)
         failure.report = facts.failed(report, failure)
         raise failure from cause
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph is one large web of long-lived objects, which the collector would scan over and over for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
