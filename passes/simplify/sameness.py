@@ -1,6 +1,5 @@
 """Hashable keys that are equal only for tensors, nodes and subgraphs that are proven to be the same."""
 
-import hashlib
 from collections.abc import Hashable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -52,6 +51,8 @@ def _head(tensor: Tensor) -> Hashable:
 def _digest(tensor: Tensor) -> bytes:
     if tensor not in _digests:
         assert tensor.blob is not None
+        import hashlib  # loads OpenSSL, which few models need
+
         digest = hashlib.sha256()
         for chunk in tensor.blob.chunks():
             digest.update(chunk)
