@@ -114,7 +114,8 @@ def onnxsim_arena(model: Model) -> int:
             constant = values[graph.node.pop(index).output[0]]
             graph.initializer.add(name=constant.name, data_type=constant.dtype, dims=constant.static_shape)
     infos = {v: helper.make_tensor_value_info(v.name, v.dtype, v.static_shape or [1]) for v in values.values()}
-    del graph.value_info[:], graph.output[:]
+    del graph.value_info[:], graph.output[:], graph.input[:]
+    graph.input.extend(infos[value] for value in model.graph.required_inputs)
     graph.value_info.extend(info for value, info in infos.items() if value.producer and not value.is_output)
     graph.output.extend(infos[value] for value in model.graph.outputs)
     plan = plan_activation_memory(proto, run_shape_inference=False)

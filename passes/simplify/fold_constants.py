@@ -15,10 +15,9 @@ from optimizer.graph.tensor import byte_size
 from optimizer.graph.traits import is_deterministic
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, graph_rule, option, require, rule
 from optimizer.sizes import format_size
-from passes.simplify.facts import require_smooth_readers
 from passes.simplify.folding.budget import Budget, budget_of
 from passes.simplify.folding.evaluate import evaluate, with_numpy
-from passes.simplify.folding.kernels import MOVEMENT, NATIVE_DTYPES, VIEWS, has_kernel
+from passes.simplify.folding.kernels import NATIVE_DTYPES, VIEWS, has_kernel
 from passes.simplify.folding.regions import Region, computable, connected_regions, result_bytes, without_expansions
 
 _FEW_ELEMENTS = 8  # up to here a narrow constant is a setting, not a quantized weight
@@ -135,8 +134,6 @@ def _check_foldable(node: Node, options: Options) -> None:
         if size is None or value.dtype == TensorProto.STRING:
             raise Refusal("the size of its result is not known in advance")
         require(has_kernel(node) or value.dtype in NATIVE_DTYPES, "onnxruntime cannot hand over results of its type")
-        if value.dtype == TensorProto.FLOAT16 and node.op not in (*MOVEMENT, *VIEWS, "Where"):
-            require_smooth_readers(value)  # runtimes that compute float16 in float32 do not round here
         if size > options.max_size and node.op not in VIEWS:
             limit = format_size(options.max_size)
             raise Refusal(f"its result of {format_size(size)} is past the limit of {limit} (fold-constants:max-size)")

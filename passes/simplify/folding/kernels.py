@@ -1,7 +1,6 @@
 """numpy versions of the ops whose results are exact or correctly rounded, so that folding them needs no onnxruntime."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -161,6 +160,7 @@ _ARITHMETIC: dict[str, Kernel] = {
     "Range": _range,
 }
 
+_ROUNDING = ("Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub")
 _TRANSCENDENTAL = {"Cos": np.cos, "Exp": np.exp, "Sin": np.sin}
 _INTEGER_ARITHMETIC: dict[str, Kernel] = {"Mod": _mod}
 _SMALL_INTEGER_ARITHMETIC: dict[str, Kernel] = {"ReduceProd": _reduction(np.prod), "ReduceSum": _reduction(np.sum)}
@@ -180,11 +180,20 @@ def _find_kernel(node: Node) -> Kernel | None:
         return lambda node, data: np.argwhere(data).T.astype(np.int64)
     if node.op == "Range" and node.output.dtype == _T.FLOAT16:
         return None
-    if node.op in _TRANSCENDENTAL and dtypes == {_T.FLOAT}:
-        with suppress(Refusal):
-            require_smooth_readers(node.output)  # before a step, only onnxruntime's own last digit will do
-            return lambda node, data: _TRANSCENDENTAL[node.op](data, dtype=np.float64).astype(np.float32)
+    if node.op in _TRANSCENDENTAL and dtypes == {_T.FLOAT} and not _meets_a_step(node):
+        return lambda node, data: _TRANSCENDENTAL[node.op](data, dtype=np.float64).astype(np.float32)
+    if node.op in _ROUNDING and _T.FLOAT16 in dtypes and _meets_a_step(node):  # onnxruntime keeps chains in float32
+        return None
     return _ARITHMETIC.get(node.op)
+
+
+def _meets_a_step(node: Node) -> bool:
+    """Before a Floor or the like, only onnxruntime's own last digit will do."""
+    try:
+        require_smooth_readers(node.output)
+    except Refusal:
+        return True
+    return False
 
 
 def has_kernel(node: Node) -> bool:

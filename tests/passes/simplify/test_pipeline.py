@@ -74,7 +74,7 @@ def test_a_result_that_is_tested_for_nan_keeps_it(body):
     assert_equivalent(model, rewrite(model, None).model, {"x": np.float32([[0, 0], [1, 1000]])})
 
 
-def test_half_precision_arithmetic_before_a_step_is_not_folded():
+def test_half_precision_arithmetic_before_a_step_is_folded_as_onnxruntime_computes_it():
     """In float16 the difference rounds to 2; onnxruntime keeps it in float32, just under."""
     model = parse(
         "g (int64[1] x) => (int64[1] y) { t = Sub(d, c) n = Abs(t) i = Cast <to = 7> (n) y = Add(x, i) }",
