@@ -22,9 +22,7 @@ from optimizer.memory.plan import Plan, plan_memory
 from optimizer.pipeline import build_pipeline
 from optimizer.rewrite.driver import Rewriter
 from optimizer.runtime.child import Runtime
-from optimizer.targets import Target, load_target
-
-TARGETS = ("cpu", "vpu", "cldnn", "gna")
+from optimizer.targets import BUILT_IN, Target, load_target
 
 
 def prepare(path: Path, target: Target, runtime: Runtime, optimized: bool) -> Model:
@@ -61,7 +59,7 @@ def execute(folder: Path, names: Sequence[str], as_is: bool) -> None:
     with Runtime() as runtime:
         for path in corpus(folder, names):
             cells = []
-            for target in map(load_target, TARGETS):
+            for target in map(load_target, BUILT_IN):
                 try:
                     model = prepare(path, target, runtime, not as_is)
                     plan = plan_memory(model, target)
@@ -153,7 +151,7 @@ def shares(plan: Plan) -> Iterator[str]:
 def speed(nodes: int) -> None:
     """Time the planning of a synthetic model of branching blocks."""
     model = load_model(branching_blocks(nodes // 10))
-    for target in map(load_target, TARGETS):
+    for target in map(load_target, BUILT_IN):
         started = time.process_time()
         plan_memory(model, target).to_json()
         click.echo(f"{target.name:<8}{model.count_nodes()} nodes{time.process_time() - started:>7.2f} CPU s")

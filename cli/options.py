@@ -43,12 +43,11 @@ def complete_passes(context: click.Context, parameter: click.Parameter, incomple
 
 
 def _complete_targets(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[Any]:
-    from importlib.resources import files
-
     from click.shell_completion import CompletionItem
 
-    profiles = sorted(file.name for file in (files("optimizer") / "targets").iterdir() if file.name.endswith(".toml"))
-    names = [name.removesuffix(".toml") for name in profiles if name.startswith(incomplete)]
+    from optimizer.targets import BUILT_IN
+
+    names = [name for name in sorted(BUILT_IN) if name.startswith(incomplete)]
     return [*map(CompletionItem, names)] or [CompletionItem(incomplete, type="file")]
 
 

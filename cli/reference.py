@@ -9,9 +9,7 @@ from optimizer.errors import UsageError
 from optimizer.rewrite import Pass
 from optimizer.rewrite.options import normalized_name
 from optimizer.rewrite.registry import all_passes, find_pass
-from optimizer.targets import load_target
-
-_TARGETS = ("vpu", "cldnn", "gna")
+from optimizer.targets import BUILT_IN, load_target
 
 
 class OptionRow(NamedTuple):
@@ -52,7 +50,7 @@ def markdown_reference() -> str:
 def runs_in(definition: Pass) -> str:
     if definition.name in load_target("cpu").pipeline:
         return "by default"
-    targets = [name for name in _TARGETS if definition.name in load_target(name).passes]
+    targets = [name for name in BUILT_IN if definition.name in load_target(name).passes]
     return f"--target {', '.join(targets)}" if targets else "on request"
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from optimizer import report as facts
-from optimizer.errors import OptError, explained
+from optimizer.errors import VERDICT_ERRORS, OptError, explained
 from optimizer.io.load import ModelSource, load
 from optimizer.io.write import Staging
 from optimizer.job import Job, execute_plan
@@ -21,8 +21,6 @@ from optimizer.rewrite import Pass
 from optimizer.runtime.child import Runtime
 from optimizer.settings import Settings, refuse_model_name
 from optimizer.targets import load_target
-
-_EXIT_CODES = {"failed": 1, "inconclusive": 3}
 
 
 class Comparison(NamedTuple):
@@ -61,7 +59,7 @@ def compare(first: ModelSource, second: ModelSource, **settings: Any) -> Compari
         verification = compare_models(a, b, parsed.for_verification(a.proto.graph), parsed.progress)
     report["verification"] = verification.to_json()
     if verification.verdict != "passed":
-        report |= {"exit_code": _EXIT_CODES[verification.verdict], "error": verification.message}
+        report |= {"exit_code": VERDICT_ERRORS[verification.verdict].exit_code, "error": verification.message}
     return Comparison(verification.verdict, verification.message, report)
 
 

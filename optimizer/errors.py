@@ -57,6 +57,9 @@ def explained(error: Exception) -> OptError:
     )
 
 
+VERDICT_ERRORS: dict[str, type[OptError]] = {"failed": MismatchError, "inconclusive": InconclusiveError}
+
+
 class Refusal(Exception):
     """A pattern matched, but a condition of its rewrite cannot be proven. The node is left as it is."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from onnx import defs
 
 from optimizer import report as facts
-from optimizer.errors import InconclusiveError, LimitError, MismatchError, ModelError, UsageError
+from optimizer.errors import VERDICT_ERRORS, InconclusiveError, LimitError, MismatchError, ModelError, UsageError
 from optimizer.graph import Model
 from optimizer.graph.to_proto import Skeleton, model_to_skeleton
 from optimizer.io.load import Loaded, ModelSource, build_model, load
@@ -168,7 +168,7 @@ class Job:
     def _accept(self, verification: Verification) -> None:
         self._report["verification"] = verification.to_json()
         if verification.verdict != "passed":
-            raise (MismatchError if verification.verdict == "failed" else InconclusiveError)(verification.message)
+            raise VERDICT_ERRORS[verification.verdict](verification.message)
 
     def _execute(self, plan: Plan, model: Model, verifier: Verifier) -> None:
         self._progress("executing the memory plan")

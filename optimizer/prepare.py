@@ -6,6 +6,7 @@ from optimizer.graph import Model
 from optimizer.graph.to_proto import Skeleton
 from optimizer.io.load import build_model
 from optimizer.settings import Settings
+from optimizer.shapes import find_contradiction
 from optimizer.targets import Target
 
 
@@ -45,11 +46,8 @@ def edit_both(first: Skeleton, second: Skeleton, settings: Settings) -> tuple[Sk
 def build_checked(skeleton: Skeleton, settings: Settings) -> Model:
     """The IR of an edited skeleton, unless the shapes that the user gave cannot work."""
     model = build_model(skeleton)
-    if settings.input_shapes or settings.dims:
-        from optimizer.shapes import find_contradiction
-
-        if contradiction := find_contradiction(model):
-            raise UsageError(f"the model cannot run at the input shapes given: {contradiction}")
+    if (settings.input_shapes or settings.dims) and (contradiction := find_contradiction(model)):
+        raise UsageError(f"the model cannot run at the input shapes given: {contradiction}")
     return model
 
 

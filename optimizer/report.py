@@ -13,6 +13,7 @@ from optimizer.graph.macs import graph_macs
 from optimizer.graph.tensor import dtype_name
 from optimizer.memory.plan import Plan, peak_activation_bytes
 from optimizer.rewrite.driver import Rewrite, Step
+from optimizer.shapes.declared import is_fixed
 from optimizer.targets import Target
 
 Report: TypeAlias = dict[str, Any]
@@ -131,10 +132,7 @@ def _rewrites(count: int) -> str:
 def describe_port(info: ValueInfoProto) -> Report:
     """A graph input or output as it is declared. A dimension is a size, a name or None."""
     tensor = info.type.tensor_type
-    shape = [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in tensor.shape.dim
-    ]
+    shape = [dim.dim_value if is_fixed(dim) else dim.dim_param or None for dim in tensor.shape.dim]
     return {"name": info.name, "type": _type_name(info.type), "shape": shape if tensor.HasField("shape") else None}
 
 

@@ -7,13 +7,14 @@ from itertools import zip_longest
 from onnx import GraphProto, ModelProto, TensorShapeProto, ValueInfoProto
 
 from optimizer.errors import UsageError, unknown_name
+from optimizer.graph.dims import UNNAMED
 from optimizer.graph.from_proto import subgraph_protos
 from optimizer.graph.to_proto import Skeleton
 from optimizer.io.load import build_model
 from optimizer.shapes import find_contradiction
+from optimizer.shapes.declared import is_fixed
 
 Dimension = TensorShapeProto.Dimension
-_ANONYMOUS = ("", "?", "None", "-1")
 
 
 def required_input_names(graph: GraphProto) -> list[str]:
@@ -110,10 +111,10 @@ def _set_shape(info: ValueInfoProto, shape: Sequence[int | str | None], implied:
     declared.dim.extend(Dimension() for _ in range(len(shape) - len(declared.dim)))
     overrides_fixed = False
     for dim, size in zip(declared.dim, shape, strict=True):
-        was_fixed = dim.HasField("dim_value") and dim.dim_value >= 0
+        was_fixed = is_fixed(dim)
         overrides_fixed |= was_fixed and dim.dim_value != size
         if isinstance(size, int):
-            if dim.dim_param not in _ANONYMOUS:
+            if dim.dim_param not in UNNAMED:
                 implied.setdefault(dim.dim_param, set()).add(size)
             dim.dim_value = size
         elif size is not None:

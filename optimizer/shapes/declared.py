@@ -21,7 +21,7 @@ def from_type(proto: TypeProto, size_of: Callable[[int, TensorShapeProto.Dimensi
     return Facts(tensor.elem_type if tensor.elem_type in TensorProto.DataType.values() else 0, shape)
 
 
-def _is_fixed(dim: TensorShapeProto.Dimension) -> bool:
+def is_fixed(dim: TensorShapeProto.Dimension) -> bool:
     return dim.HasField("dim_value") and dim.dim_value >= 0
 
 
@@ -31,7 +31,7 @@ def input_facts(name: str, proto: TypeProto, has_default: bool = False) -> Facts
     names = [dim.dim_param for dim in proto.tensor_type.shape.dim]
 
     def size_of(axis: int, dim: TensorShapeProto.Dimension) -> Dim:
-        if _is_fixed(dim):
+        if is_fixed(dim):
             return dim.dim_value
         is_named = isinstance(dim.dim_param, str) and dim.dim_param.strip() not in UNNAMED
         is_shared = is_named and not has_default and names.count(dim.dim_param) == 1
@@ -92,7 +92,7 @@ def ask_onnx(node: Node) -> list[Facts] | None:
     dims = {name: dim for dim, name in (names or {}).items()}
 
     def size_of(axis: int, dim: TensorShapeProto.Dimension) -> Dim:
-        return dim.dim_value if _is_fixed(dim) else dims.get(dim.dim_param) or unknown()
+        return dim.dim_value if is_fixed(dim) else dims.get(dim.dim_param) or unknown()
 
     return [from_type(inferred[name], size_of) if name in inferred else Facts() for name in proto.output]
 

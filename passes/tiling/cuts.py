@@ -11,6 +11,7 @@ from optimizer.graph.operands import fixed_shape, operand
 from optimizer.graph.traits import BROADCASTING, GLOBAL_POOLS, POOLS, REDUCTIONS, RESHAPES, UNARY
 from optimizer.rewrite import require
 from passes.channels import is_channelwise
+from passes.simplify.facts import axis_of
 from passes.tiling.cut import Cut, Direction, Grid, Reach, Tile
 from passes.tiling.spatial_cuts import cut_depth_to_space, cut_pad, cut_resize, cut_slice, cut_window
 
@@ -65,10 +66,6 @@ def _same(node: Node, axis: int, source: int | None = None) -> Cut:
     return Cut(axis, fixed_shape(node.output)[axis], {0: Reach(axis if source is None else source)})
 
 
-def _axis_of(node: Node) -> int:
-    return int(node.attr("axis") % len(fixed_shape(node.input())))
-
-
 def _broadcasting(node: Node, axis: int) -> Cut:
     require(node.opset >= 7, "it broadcasts by the rules of an opset before 7; pass --opset")
     return _aligned(node, axis, range(len(node.inputs)))
@@ -88,7 +85,7 @@ def _across_channels(node: Node, axis: int) -> Cut:
 
 def _quantization(node: Node, axis: int) -> Cut:
     require(not node.attr("block_size"), "it is quantized in blocks")
-    if math.prod(fixed_shape(node.input(1))) == 1 or axis != _axis_of(node):
+    if math.prod(fixed_shape(node.input(1))) == 1 or axis != axis_of(node):
         return _same(node, axis)
     parameters = {position: Reach(0) for position in (1, 2) if node.optional_input(position)}
     return _same(node, axis)._replace(inputs={0: Reach(axis), **parameters})
@@ -96,12 +93,12 @@ def _quantization(node: Node, axis: int) -> Cut:
 
 def _normalization(node: Node, axis: int) -> Cut:
     one_axis = node.op.endswith("Softmax") and node.opset >= 13
-    require(axis != _axis_of(node) if one_axis else axis < _axis_of(node), "it normalizes over that axis")
+    require(axis != axis_of(node) if one_axis else axis < axis_of(node), "it normalizes over that axis")
     return _aligned(node, axis, range(len(node.inputs)))
 
 
 def _concat_or_split(node: Node, axis: int) -> Cut:
-    require(axis != _axis_of(node), "it joins or splits along that axis")
+    require(axis != axis_of(node), "it joins or splits along that axis")
     return _aligned(node, axis, range(len(node.inputs)) if node.op == "Concat" else [0])
 
 
