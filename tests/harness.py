@@ -125,11 +125,11 @@ def run(model, feeds):
     return open_session(model).run(None, feeds)
 
 
-def open_session(model, optimized=False):
+def open_session(model, optimized=False, shares_buffers=False):
     options = onnxruntime.SessionOptions()
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_mem_reuse = False  # it takes sizes of one name to be equal
+    options.enable_mem_reuse = shares_buffers  # it takes sizes of one name to be equal
     # These are inexact whatever the model: two requantize, and one changes the sign of a zero.
     options.add_session_config_entry("session.disable_double_qdq_remover", "1")
     options.add_session_config_entry(
@@ -138,6 +138,12 @@ def open_session(model, optimized=False):
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def arrays(**shapes):
+    """Random float32 inputs of these shapes."""
+    rng = np.random.default_rng(0)
+    return {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()}
 
 
 def random_feeds(model, seed=0, smallest=2):

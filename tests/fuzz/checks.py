@@ -1,5 +1,6 @@
 """What must hold of a target's pipeline on any valid model."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,16 @@ FINITE_TARGETS = ("cldnn", "gna")
 """Their passes multiply by weights of 0 where the model did not, so they ask for finite data."""
 _PROBES = 32
 _PROBE_ULPS = 4
+
+
+class Mode(NamedTuple):
+    """How onnxruntime is set up. A result has to hold in each mode in which the original does."""
+
+    optimized: bool = False
+    shares_buffers: bool = False
+
+    def __str__(self):
+        return " with onnxruntime's optimizations" * self.optimized + " with shared buffers" * self.shares_buffers
 
 
 class Verdict(NamedTuple):
@@ -48,10 +59,7 @@ def _has_form_at_opset(case):
         if "NOT_IMPLEMENTED" not in str(error):
             raise
         return False
-    return all(
-        new.holds_optimized or not old.holds_optimized
-        for old, new in zip(case.runs, tried_optimized(converted, case.runs), strict=True)
-    )
+    return all(new.modes >= old.modes for old, new in zip(case.runs, with_modes(converted, case.runs), strict=True))
 
 
 def judge(case, skip=()):
@@ -69,13 +77,10 @@ def judge(case, skip=()):
         stage = "second run"
         again = harness.rewrite(outcome.model, None, case.target, skip).fired
         assert not again, again
-        for optimized in (False, True):
-            if not (runs := [run for run in case.runs if run.holds_optimized or not optimized]):
-                continue
-            mode = " with onnxruntime's optimizations" * optimized
+        for mode in sorted({mode for run in case.runs for mode in run.modes}):
             stage = f"loading{mode}"
-            session = harness.open_session(outcome.model, optimized)
-            for run in runs:
+            session = harness.open_session(outcome.model, *mode)
+            for run in (run for run in case.runs if mode in run.modes):
                 stage = f"run on {run.kind} inputs{mode}"
                 unstable |= _compare(case, run, session, outcome)
     except Exception as error:
@@ -111,20 +116,25 @@ def _compare(case, run, session, outcome):
     return unstable
 
 
-def tried_optimized(model, runs):
-    def holds(run):
+def with_modes(model, runs):
+    """The runs, each with the modes in which the model gives its outputs."""
+
+    def holds(run, mode):
         try:
-            for pair in zip(run.outputs, session.run(None, run.feeds), strict=True):
-                harness.assert_close(*pair, tolerance)
+            harness.assert_close(run.outputs, session(mode).run(None, run.feeds), tolerance)
         except Exception:
             return False
         return True
 
-    try:
-        session, tolerance = harness.open_session(model, optimized=True), _tolerance(model)
-    except Exception:
-        return [run._replace(holds_optimized=False) for run in runs]
-    return [run._replace(holds_optimized=holds(run)) for run in runs]
+    session, tolerance = cache(lambda mode: harness.open_session(model, *mode)), _tolerance(model)
+    usual = [Mode(optimized=True, shares_buffers=True)]
+    # onnxruntime's float32 copies of float16 tensors take their names from the inputs, whatever the model declares.
+    unequal = [Mode(optimized=True)] if _has_float16(model) else [*usual, Mode(shares_buffers=True)]
+    tried = [unequal if run.kind == "unequal" else usual for run in runs]
+    return [
+        run._replace(modes={Mode(), *(mode for mode in modes if holds(run, mode))})
+        for run, modes in zip(runs, tried, strict=True)
+    ]
 
 
 def _tolerance(model):

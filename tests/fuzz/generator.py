@@ -12,7 +12,7 @@ from optimizer.io.load import load_model
 from tests import harness
 from tests.fuzz import motifs, mutations
 from tests.fuzz.builder import Builder, Unfit, inferred, need, rename
-from tests.fuzz.checks import FINITE_TARGETS, tried_optimized
+from tests.fuzz.checks import FINITE_TARGETS, with_modes
 from tests.fuzz.feeds import CONTENTS, NOT_FINITE, draw_feeds, draw_shapes
 from tests.fuzz.steps import FAMILIES, LAYERS, STEPS
 
@@ -26,8 +26,8 @@ class Run(NamedTuple):
     feeds: dict
     outputs: list
     kind: str = "ordinary"
-    holds_optimized: bool = False
-    """Whether the model gives those outputs with onnxruntime's optimizations on too."""
+    modes: frozenset = frozenset()
+    """The `checks.Mode`s in which the model gives these outputs."""
 
 
 class Case(NamedTuple):
@@ -167,7 +167,7 @@ def runnable_case(model, rng, contents=tuple(CONTENTS)):
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return None
-    return Case(model, tried_optimized(model, runs))
+    return Case(model, with_modes(model, runs))
 
 
 def _runs(model, session, rng, contents):

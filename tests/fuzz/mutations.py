@@ -207,6 +207,22 @@ def share_size_name(b):
     b.choice(dims).dim_param = b.choice(dims).dim_param
 
 
+def add_namesake(b):
+    """A second input that is declared like another, and that one reader takes in its place or adds to its operand."""
+    inputs = [b.values[info.name] for info in b.graph.input if info.name in b.values]
+    named = {size for var in inputs for size in var.shape if isinstance(size, str)}
+    reads = [(position, index) for position, node in enumerate(b.graph.node) for index in range(len(node.input))]
+    position, index = b.choice(reads)
+    node = b.graph.node[position]
+    need(var := b.values.get(node.input[index]))
+    sizes = {size for size in var.shape if isinstance(size, str)}
+    need(var.dtype.kind == "f" and sizes and sizes <= named)
+    node.input[index] = twin = b.input(var.dtype, var.shape)
+    if var not in inputs or b.chance(0.5):
+        node.input[index] = total = b.fresh("t")
+        b.graph.node.insert(position, helper.make_node("Add", b.rng.sample([var.name, twin], 2), [total]))
+
+
 def input_to_constant(b):
     weights = {tensor.name for tensor in b.graph.initializer}
     info = b.choice([info for info in b.graph.input if info.name in b.values and info.name not in weights])
@@ -328,7 +344,7 @@ MUTATIONS = [
     *[change_attribute, change_constant, change_size] * 3,
     *[add_output, add_reader, change_float_type, input_to_constant, compute_input] * 2,
     *[repeat_node, swap_inputs, rewire, change_op, change_opset, make_overridable, use_constant_nodes],
-    share_size_name,
+    *[share_size_name, add_namesake, add_namesake],
     quantize_reads,
 ]
 WRAPPERS = [wrap_in_if, wrap_in_if, wrap_in_loop, wrap_in_function]

@@ -1,7 +1,7 @@
 """Collapsing the subgraphs with which exporters compute shapes."""
 
 from optimizer.rewrite import Pass
-from passes.simplify.shapes import arguments, disputes, grids, sharing
+from passes.simplify.shapes import arguments, disputes, grids, namesakes, sharing
 
 FOLD_SHAPES = Pass(
     name="fold-shapes",
@@ -13,6 +13,7 @@ FOLD_SHAPES = Pass(
     ),
     rules=[
         disputes.state_disputed_size,
+        namesakes.sum_namesakes,
         arguments.fold_known_sizes,
         arguments.constant_reshape_target,
         arguments.constant_expand_target,

@@ -1,15 +1,9 @@
 import numpy as np
-import onnxruntime
 import pytest
 
 from optimizer import optimize
 from optimizer.io.load import load_model
-from tests.harness import assert_equivalent, parse, rewrite, run
-
-
-def arrays(**shapes):
-    rng = np.random.default_rng(0)
-    return {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()}
+from tests.harness import arrays, assert_equivalent, parse, rewrite, run
 
 
 def test_one_name_on_two_inputs_may_stand_for_two_lengths():
@@ -47,29 +41,6 @@ def test_one_name_on_two_inputs_may_stand_for_two_lengths():
 def test_sizes_are_equal_only_where_an_op_demands_it(inputs, body, is_proven):
     a, b, *_ = load_model(parse(f"g ({inputs}) => (float[] y) {{ {body} }}")).graph.inputs
     assert (a.shape[0] == b.shape[0]) == is_proven
-
-
-@pytest.mark.parametrize("declared", ["", "<float[n,s,4] e>"])
-def test_a_runtime_that_trusts_names_shares_no_buffer_between_two_lengths(declared):
-    before = parse(
-        f"""g (float[n,s,4] query, float[n,s,4] doc) => (float[n,4] y) {declared} {{
-            a = Sin(query) u = ReduceSum(a, one) r = Reshape(doc, same) c = Add(r, u) e = Cos(c)
-            y = ReduceSum<keepdims=0>(e, one)
-        }}""",
-        one=[1],
-        same=[0, -1, 4],
-    )
-    after, feeds = optimize(before).to_proto(), arrays(query=(2, 3, 4), doc=(2, 12, 4))
-    assert "Reshape" not in [node.op_type for node in after.graph.node]
-    assert after.graph.input == before.graph.input
-    [found] = onnxruntime.InferenceSession(after.SerializeToString()).run(None, feeds)
-    expected = np.cos(feeds["doc"] + np.sin(feeds["query"]).sum(axis=1, keepdims=True)).sum(axis=1)
-    np.testing.assert_allclose(found, expected, atol=1e-5)
-
-
-def test_sizes_that_are_broadcast_together_keep_their_name():
-    before = parse("g (float[n] a, float[n] b) => (float[n] y) { i = Identity(b) c = Cos(i) y = Add(a, c) }")
-    assert not rewrite(before, None).model.graph.value_info
 
 
 def test_a_state_has_the_batch_of_its_sequence():

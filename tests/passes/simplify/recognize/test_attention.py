@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import optimizer
 from optimizer.io.load import load_model
-from tests.harness import assert_close, assert_equivalent, check, check_refused, open_session, random_feeds
+from tests.harness import arrays, assert_close, assert_equivalent, check, check_refused, open_session, random_feeds
 from tests.passes.simplify.recognize.spelling import spell
 
 PASS = "recognize-attention"
@@ -280,11 +280,6 @@ def test_an_op_takes_no_cache_unasked_if_there_may_be_no_new_keys():
 )
 def test_refusals(program, settings, reason):
     check_refused(spell(program, **APART | settings), PASS, reason)
-
-
-def arrays(**shapes):
-    rng = np.random.default_rng(0)
-    return {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()}
 
 
 def without_size_names(model):
