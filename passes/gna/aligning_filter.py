@@ -94,6 +94,7 @@ def _filtered(patch: Patch, x: Value, part: AxisSlice, context: Context[Options]
         window = _sliced(patch, window, [AxisSlice(part.axis, start, stop, 1)])
     selected = patch.op("MatMul", window, matrix)
     patch.mark(selected, "aligning filter")
+    context.notes.append("aligning filters need finite data, like the GNA's integers: an Inf or NaN spreads in them")
     return reshaped(patch, selected, [*outer, len(indices), *inner])
 
 

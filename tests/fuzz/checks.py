@@ -14,8 +14,8 @@ from tests import harness
 from tests.fuzz.undefined import is_undefined
 from tests.fuzz.widening import run_widened
 
-FINITE_TARGETS = ("cldnn", "gna")
-"""Their passes multiply by weights of 0 where the model did not, so they ask for finite data."""
+_ALIGNING_FILTERS = {"align-slice", "align-split"}
+"""They select with weights of 0, as the GNA has to, whose integer data is always finite."""
 _PROBES = 32
 _PROBE_ULPS = 4
 
@@ -107,7 +107,7 @@ def _compare(case, run, session, outcome):
         except AssertionError:
             if not (
                 _is_rounding(case, run.feeds, index, expected, actual)
-                or is_undefined(case.model, run.feeds, case.target in FINITE_TARGETS)
+                or is_undefined(case.model, run.feeds, must_be_finite=not _ALIGNING_FILTERS.isdisjoint(outcome.fired))
                 or _is_float16_rounding(case.model, outcome, run.feeds, index)
                 or _is_noise_around_zero(case.model, run.feeds, index, expected, actual)
             ):

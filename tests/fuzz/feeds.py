@@ -22,8 +22,6 @@ CONTENTS = {
 }
 """What to make of normally distributed numbers."""
 
-NOT_FINITE = ("infinite", "nan")
-
 
 def draw_shapes(model, rng, kind):
     """The shape of each input. `kind` is "any", "likely" to be valid, "empty", or "unequal" under one name."""

@@ -12,8 +12,8 @@ from optimizer.io.load import load_model
 from tests import harness
 from tests.fuzz import motifs, mutations
 from tests.fuzz.builder import Builder, Unfit, inferred, need, rename
-from tests.fuzz.checks import FINITE_TARGETS, with_modes
-from tests.fuzz.feeds import CONTENTS, NOT_FINITE, draw_feeds, draw_shapes
+from tests.fuzz.checks import with_modes
+from tests.fuzz.feeds import CONTENTS, draw_feeds, draw_shapes
 from tests.fuzz.steps import FAMILIES, LAYERS, STEPS
 
 _OPSETS = (9, 10, 11, 12, 13, 13, 14, 15, 16, 17, 17, 18, 18, 19, 20, 21, 22, 23, 24, 25, 26, 28)
@@ -59,8 +59,7 @@ def generate(seed, target=None, opset=None):
         b.attempt(mutations.probe_output)
     if b.chance(0.05):
         b.attempt(mutations.use_ir_version_3)
-    contents = [name for name in CONTENTS if name not in NOT_FINITE or target not in FINITE_TARGETS]
-    case = runnable_case(b.model, rng, contents) if all(map(_is_small, b.values.values())) else None
+    case = runnable_case(b.model, rng) if all(map(_is_small, b.values.values())) else None
     return case and case._replace(target=target, opset=opset)
 
 
@@ -147,14 +146,14 @@ def _grow(b, steps, most):
                 mutations.expose(b, name)
 
 
-def runnable_case(model, rng, contents=tuple(CONTENTS)):
+def runnable_case(model, rng):
     """Run the model, and declare its outputs. None unless it runs and onnx's checker accepts it."""
     try:
         session = harness.open_session(model)
         typed = inferred(model)
     except Exception:  # onnxruntime's errors have no common base
         return None
-    runs = _runs(model, session, rng, contents)
+    runs = _runs(model, session, rng)
     if not runs or not model.graph.output:
         return None
     for index, (info, found) in enumerate(zip(model.graph.output, typed.graph.output, strict=True)):
@@ -170,7 +169,7 @@ def runnable_case(model, rng, contents=tuple(CONTENTS)):
     return Case(model, with_modes(model, runs))
 
 
-def _runs(model, session, rng, contents):
+def _runs(model, session, rng):
     """Those that work: first at several sizes, and then with other contents at a size that did."""
     runs, tried = [], []
 
@@ -197,7 +196,7 @@ def _runs(model, session, rng, contents):
             working = working or (shapes, small_integers)
     if not working:  # kernels skip their checks on empty tensors, so those runs alone show no model to be valid
         return []
-    for content in contents[1:]:
+    for content in list(CONTENTS)[1:]:
         attempt(content, working[0], content, working[1])
     return runs
 

@@ -57,9 +57,6 @@ def quantize_reads(b):
     need(b.opset >= 10)
     floats = {name for name, var in b.values.items() if var.dtype == np.float32}
     floats |= {each.name for each in b.graph.initializer if each.data_type == TensorProto.FLOAT and len(each.dims) > 1}
-    for node in b.graph.node:  # what is quantized already stays as it is
-        if node.op_type.endswith("uantizeLinear"):
-            floats -= {*node.input, *node.output}
     share, is_dedicated = b.choice([0.3, 0.6, 1]), b.chance(0.5)
     scales = {name: b.constant(b.rng.uniform(0.03, 0.08), np.float32) for name in sorted(floats) if b.chance(share)}
     need(scales)

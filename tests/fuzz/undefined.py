@@ -15,6 +15,8 @@ _MAY_LEAVE_THE_RANGE = ("Div", "Exp", "Log", "Pow", "Reciprocal", "ReduceMax", "
 
 def is_undefined(model, feeds, must_be_finite):
     """Whether the run does one of the things that `_suspects` lists, at any depth of the model."""
+    if must_be_finite and not all(np.isfinite(array).all() for array in feeds.values()):
+        return True
     model = onnx.ModelProto.FromString(model.SerializeToString())
     names = (f"assertion_{number}" for number in itertools.count())
     holders = [model.graph, *model.functions]

@@ -7,14 +7,15 @@ from tests.harness import check, check_refused, parse, random_feeds
 from tests.passes.drafts import Draft, attributes
 
 BOTH = ["deconv-to-conv", "deconv-to-subpixel"]
+ONE_CONV = "deconv-to-subpixel:zero-taps=true"
 
 
 def deconv(settings, x="1,4,5,6", w=(4, 3, 3, 3), opset=17, **weights):
-    y = ",".join("?" * len(w))
+    y = ",".join("?" * len(getattr(w, "shape", w)))
     return parse(f"g (float[{x}] x) => (float[{y}] y) {{ y = ConvTranspose<{settings}>(x, w) }}", opset, w=w, **weights)
 
 
-def check_drawn_deconv(data, name, max_stride):
+def check_drawn_deconv(data, name, max_stride, is_spoilt=True):
     draft = Draft(data, ("float32", "float32", "float16"))
     rank, group = draft.integer(1, 3), draft.integer(1, 3)
     strides = [draft.integer(1, max_stride)] * rank if draft.flag() else draft.integers(1, max_stride, rank)
@@ -45,6 +46,8 @@ def check_drawn_deconv(data, name, max_stride):
     bias = draft.weight(outputs * group) if draft.flag() else None
     weights = draft.weight(inputs * group, outputs, *kernel)
     y = draft.op("ConvTranspose", x, weights, bias, output_padding=extra, **settings)
+    if is_spoilt:
+        draft.feeds[x].flat[draft.integers(0, draft.feeds[x].size - 1, 2)] = np.inf, draft.pick(-np.inf, np.nan)
     assert draft.check(name, y).counts["ConvTranspose"] == 0
 
 
@@ -58,10 +61,22 @@ def test_any_strided_deconv(data):
     check_drawn_deconv(data, "deconv-to-subpixel", 4)
 
 
-@pytest.mark.parametrize(("extra", "ops"), [(1, ["Conv", "DepthToSpace"]), (0, ["Conv", "DepthToSpace", "Slice"])])
+@given(st.data())
+def test_any_strided_deconv_as_one_conv(data):
+    check_drawn_deconv(data, ONE_CONV, 4, is_spoilt=False)
+
+
+@pytest.mark.parametrize(("extra", "ops"), [(1, ["DepthToSpace"]), (0, ["DepthToSpace", "Slice"])])
 def test_the_upstream_case_keeps_the_size_that_onnx_defines(extra, ops):
     model = deconv(f"strides=[2,2], pads=[4,4,4,4], output_padding=[{extra},{extra}]", "N,4,H,W", (4, 1, 9, 9))
-    assert attributes(check(model, BOTH, ops).model, "Conv")[0]["kernel_shape"] == [5, 5]
+    assert attributes(check(model, ONE_CONV, ["Conv", *ops]).model, "Conv")[0]["kernel_shape"] == [5, 5]
+    convs = attributes(check(model, BOTH, [*["Conv"] * 4, "Concat", *ops]).model, "Conv")
+    assert [conv["kernel_shape"] for conv in convs] == [[5, 5], [5, 4], [4, 5], [4, 4]]
+
+
+def test_a_stride_that_divides_the_kernel_needs_one_conv_and_no_zeros():
+    outcome = check(deconv("strides=[2,2], pads=[1,1,1,1]", w=(4, 3, 4, 4)), BOTH, ["Conv", "DepthToSpace", "Slice"])
+    assert attributes(outcome.model, "Conv")[0]["kernel_shape"] == [2, 2]
 
 
 @pytest.mark.parametrize("padding", ["NOTSET", "SAME_UPPER", "SAME_LOWER"])
@@ -93,6 +108,7 @@ def test_the_target_runs_both():
         (deconv("strides=[2,2], output_shape=[10,12]", "1,4,H,W"), "--input-shape"),
         (deconv('strides=[4,4], auto_pad="SAME_UPPER"'), "runtimes disagree"),
         (deconv("strides=[9000,9000]"), "would grow"),
+        (deconv("pads=[0,0,0,0]", w=np.full((4, 1, 2, 2), np.inf, np.float32)), "not all finite"),
         (deconv("strides=[2,2]", w=(4, 0, 3, 3)), "empty"),
     ],
 )
