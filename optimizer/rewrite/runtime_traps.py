@@ -8,13 +8,15 @@ from optimizer.errors import Refusal
 from optimizer.graph import Node, Value
 from optimizer.graph.downstream import Reach
 from optimizer.graph.ir import SINK
+from optimizer.graph.traits import POOLS
 from optimizer.rewrite.effect import MEASURES, Effect
+from optimizer.shapes.elements import INTEGER_RANGES
 
 STATES_SIZE = "states a size that onnx infers wrongly"
 """The mark of a Reshape that has to stay the only reader of its input."""
 
 _PROPAGATING = frozenset(("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"))
-_READERS = _PROPAGATING | {"Concat", "Expand", "QuantizeLinear", SINK}
+_READERS = _PROPAGATING | {"Cast", "Concat", "Expand", "MatMul", "QuantizeLinear", SINK}
 _MOST_MOVES = 32  # keeps a pass linear
 _BAD_TARGET = "it puts -1 beside the constant 0 in a Reshape of an empty tensor"
 _QUANTIZED_OUTPUT = "it rounds an output that is also moved into a QuantizeLinear"
@@ -23,31 +25,56 @@ _Use = tuple[Node, int, Value | None]
 
 
 def require_no_new_trap(effect: Effect) -> None:
-    for old, new, _ in effect.redirections:  # onnxruntime folds whatever constants lie between
+    if trap := _distant_trap(effect) or _trap_of_readers(effect) or _new_pattern(effect):
+        raise Refusal(f"onnxruntime's optimizer would get the result wrong: {trap}")
+
+
+def _distant_trap(effect: Effect) -> str | None:
+    """onnxruntime folds whatever constants lie between, and infers sizes across any node."""
+    for old, new, _ in effect.redirections:
         if _has_zero(new) and _is_measured(old) and _EMPTY_RESHAPES.observer(old):
-            raise Refusal(f"onnxruntime's optimizer would get the result wrong: {_BAD_TARGET}")
+            return _BAD_TARGET
+        if _hides_sizes(old) and (pool := _MISJUDGED_POOLS.observer(old)):
+            return f"it would learn the input size of '{pool.label}', and infers another result than it computes"
+    return None
+
+
+def _trap_of_readers(effect: Effect) -> str | None:
+    """Some patterns hold only for a value with one reader, and some only for one with more."""
     model = effect.patch.graph.model
-    if model.has_marks and any(change > 0 and has_disputed_size(each) for each, change in effect.use_changes.items()):
-        raise Refusal("onnxruntime's optimizer would get the result wrong: it mistakes the size of the operand")
-    if model.is_quantized and model.opset >= 21:
-        for value, change in effect.use_changes.items():  # a second reader keeps it from the move
-            is_left_alone = change < 0 and len(value.uses) + change == 1 and value.made_by(*_PROPAGATING)
-            if is_left_alone and _is_dequantized_int8(value):
-                raise Refusal("onnxruntime's optimizer would get the result wrong: it fails on moved int8")
-    if model.is_quantized and any(change < 0 and _sums_nothing(each) for each, change in effect.use_changes.items()):
-        raise Refusal("onnxruntime's optimizer would get the result wrong: its integer product of no terms is not 0")
-    if _shares_half_of_gelu(effect):
-        raise Refusal(
-            "onnxruntime's optimizer would get the result wrong: it removes a Gelu's x / 2 from other readers"
-        )
+    for value, change in effect.use_changes.items():
+        if value.producer is None:
+            continue
+        is_left_alone = len(value.uses) + change == 1
+        if is_left_alone and _is_integer_inverse(value):
+            return "it turns 1 / x * y into y / x for integers too"
+        if model.has_marks and change > 0 and has_disputed_size(value):
+            return "it mistakes the size of the operand"
+        if model.is_quantized and change < 0:
+            if is_left_alone and model.opset >= 21 and value.made_by(*_PROPAGATING) and _is_dequantized_int8(value):
+                return "it fails on moved int8"
+            is_output_and_moved = len(value.uses) + change == 2 and value.is_output
+            if is_output_and_moved and any(_moves_into_quantization(x) for x in value.readers if x not in effect.dead):
+                return _QUANTIZED_OUTPUT
+            if _sums_nothing(value):
+                return "its integer product of no terms is not 0"
+    return "it removes a Gelu's x / 2 from other readers" if _shares_half_of_gelu(effect) else None
+
+
+def _new_pattern(effect: Effect) -> str | None:
     redirected = [
         (node, index, each) for each in effect.redirections for node, index in each.uses if node.op in _READERS
     ]
     made = _traps([*_uses(effect.added), *((node, index, each.new) for node, index, each in redirected)])
-    if made:
-        gone = _traps([*_uses(effect.dead), *((node, index, each.old) for node, index, each in redirected)])
-        if len(made) > len(gone):
-            raise Refusal(f"onnxruntime's optimizer would get the result wrong: {made[0]}")
+    if not made:
+        return None
+    gone = _traps([*_uses(effect.dead), *((node, index, each.old) for node, index, each in redirected)])
+    return made[0] if len(made) > len(gone) else None
+
+
+def _is_integer_inverse(value: Value) -> bool:
+    quotient = value.made_by("Div")
+    return quotient is not None and value.dtype in INTEGER_RANGES and _holds(quotient.inputs[0], 1)
 
 
 def _sums_nothing(value: Value) -> bool:
@@ -58,7 +85,8 @@ def _sums_nothing(value: Value) -> bool:
 def _shares_half_of_gelu(effect: Effect) -> bool:
     """Whether the 0.5 * x of (0.5 * x) * (1 + Tanh(...)) comes to have a second reader."""
     for value in (*(each.new for each in effect.redirections), *(node.output for node in effect.added if node.outputs)):
-        if value.producer is None or value.producer.op != "Mul" or not any(map(_is_half, value.producer.inputs)):
+        product = value.producer
+        if product is None or product.op != "Mul" or not any(_holds(factor, 0.5) for factor in product.inputs):
             continue
         readers = [*value.readers, *(node for node in effect.added if value in node.inputs)]
         readers += [node for each in effect.redirections if each.new is value for node, _ in each.uses]
@@ -68,8 +96,9 @@ def _shares_half_of_gelu(effect: Effect) -> bool:
     return False
 
 
-def _is_half(value: Value | None) -> bool:
-    return value is not None and value.const is not None and value.const.size == 1 and value.const.array().item() == 0.5
+def _holds(value: Value | None, number: float) -> bool:
+    tensor = value.const if value else None
+    return tensor is not None and tensor.size == 1 and tensor.array().item() == number
 
 
 def _is_raised_tanh(value: Value | None) -> bool:
@@ -100,7 +129,11 @@ def _trap(node: Node, index: int, value: Value) -> str | None:
     if node.op == SINK:
         is_trap = node.model.is_quantized and any(map(_moves_into_quantization, value.readers))
         return _QUANTIZED_OUTPUT if is_trap else None
+    if node.op in ("Cast", "MatMul"):
+        return "it crashes on a Transpose of the first axis" if _crashes_product(node, value) else None
     if node.op == "QuantizeLinear":
+        if index == 0 and value.dtype != node.input(1).dtype and value.made_by(*_PROPAGATING):
+            return "it fails to move a quantization whose scale has another type than its data"
         return _QUANTIZED_OUTPUT if index == 0 and any(each.is_output for each in _before_moves(value)[1:]) else None
     if index == 0 and node.model.is_quantized and _moves_into_quantization(node) and value.is_output:
         return _QUANTIZED_OUTPUT
@@ -115,6 +148,20 @@ def _trap(node: Node, index: int, value: Value) -> str | None:
         target = value.made_by("Concat")
         is_trap = target is not None and _reshapes_nothing(node) and any(map(_has_zero, target.reads()))
     return _BAD_TARGET if is_trap else None
+
+
+def _crashes_product(node: Node, value: Value) -> bool:
+    """Whether a Cast lies between a MatMul and a Transpose that it would absorb. Every float16 MatMul gets a Cast."""
+    is_cast = node.op == "Cast" or value.dtype == TensorProto.FLOAT16
+    if node.op == "MatMul" and (cast := value.made_by("Cast")):
+        is_cast, value = True, cast.input()
+    if identity := value.made_by("Identity"):
+        value = identity.input()
+    if not is_cast or (transpose := value.made_by("Transpose")) is None:
+        return False
+    order = [*transpose.attrs.get("perm", ())]
+    is_absorbed = len(order) > 2 and 0 in order[-2:] and [axis for axis in order if axis] == [*range(1, len(order))]
+    return is_absorbed and (node.op == "MatMul" or any(reader.op == "MatMul" for reader in node.output.readers))
 
 
 def _moves_into_quantization(node: Node) -> bool:
@@ -146,6 +193,23 @@ def _reshapes_nothing(node: Node) -> bool:
 _EMPTY_RESHAPES = Reach(
     lambda node, index: index == 1 and _reshapes_nothing(node), lambda node, _: node.op not in MEASURES
 )
+
+
+def _is_misjudged_pool(node: Node, _: int) -> bool:
+    """Its kernel leaves the dilation out of the padding. Other runtimes do not, so no size can be stated for all."""
+    attributes = node.attrs if node.op in POOLS else {}
+    return str(attributes.get("auto_pad")).startswith("SAME") and max(attributes.get("dilations") or (1,)) > 1
+
+
+_MISJUDGED_POOLS = Reach(_is_misjudged_pool, lambda node, _: True)
+
+
+def _hides_sizes(value: Value) -> bool:
+    """Whether it comes from computed sizes, which onnx's inference does not follow."""
+    node = value.producer
+    if node is None or value.const is not None:
+        return False
+    return value.data is not None or bool(node.subgraphs) or any(x and x.data is not None for x in node.inputs)
 
 
 def _is_measured(value: Value) -> bool:

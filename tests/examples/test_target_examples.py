@@ -38,7 +38,7 @@ def test_vpu(tmp_path):
 
 def test_cldnn(tmp_path):
     _, _, after = run_example("targets/cldnn_upscaler.py", "upscaler", tmp_path, "new folder")
-    assert ops(after) == {"Conv": 3, "Relu": 1, "DepthToSpace": 1}
+    assert ops(after) == {"Conv": 6, "Relu": 1, "Concat": 1, "DepthToSpace": 1}
 
 
 def test_gna(tmp_path):

@@ -226,8 +226,8 @@ def _with_sizes_of(feeds, model):
 
 
 def _joins_unlike_parts(model):
-    """onnx's inference misses such a Concat in a loop's body, and onnxruntime lets it pass if a part is empty."""
-    for node in load_model(model).graph.walk() if b"Loop" in model.SerializeToString() else ():
+    """onnx's inference misses some such Concats, and onnxruntime lets it pass if a part is empty."""
+    for node in load_model(model).graph.walk() if b"Concat" in model.SerializeToString() else ():
         shapes = [value.static_shape for value in node.reads() if value.static_shape] if node.op == "Concat" else []
         if len({tuple(np.delete(shape, node.attr("axis"))) for shape in shapes}) > 1:
             return True

@@ -64,11 +64,23 @@ def clip_bounds(draft: Draft) -> None:
         for name in ("min", "max"):
             draft.set(name, draft.attr(name))
     elif dtype in (np.float16, np.float64):
-        for index, limit in ((1, np.finfo(dtype).min), (2, np.finfo(dtype).max)):
-            draft.set_input(index, draft.input(index) or draft.constant(limit, dtype))
+        _state_clip_limits(draft)
     move_attributes(draft)
     if {"min", "max"} <= set(draft.attributes) and draft.attr("min") > draft.attr("max"):
         draft.set("min", draft.attr("max"))  # the upper bound wins, but only later kernels accept such bounds
+
+
+@adapts(v12="Clip")
+def clip_of_float16(draft: Draft) -> None:
+    """At opset 11 onnxruntime clips float16 as float32, and would take the limits of that for absent bounds."""
+    if not draft.rises and draft.dtype() == np.float16:
+        _state_clip_limits(draft)
+
+
+def _state_clip_limits(draft: Draft) -> None:
+    limits = np.finfo(dtype := draft.dtype())
+    for index, limit in ((1, limits.min), (2, limits.max)):
+        draft.set_input(index, draft.input(index) or draft.constant(limit, dtype))
 
 
 @adapts(v10="Dropout", v12="Dropout")

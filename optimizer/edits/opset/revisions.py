@@ -12,7 +12,7 @@ _PLAIN = {
     9: "Cast Constant Flatten Gemm Greater Less MatMul PRelu",
     10: "AveragePool",
     11: "AveragePool Constant Conv DepthToSpace Equal Loop LpPool MaxPool MaxUnpool NonMaxSuppression",
-    12: "ArgMax ArgMin Clip GatherND Max MaxPool Min Pow ReduceMax ReduceMin",
+    12: "ArgMax ArgMin GatherND Max MaxPool Min Pow ReduceMax ReduceMin",
     13: "Abs Add ArgMax ArgMin Cast Ceil Clip Concat Constant DepthToSpace Div Dropout Equal Erf Exp Expand Flatten "
     "Floor Gather GatherElements GatherND Gemm Greater Identity If IsNaN LRN Less Log Loop MatMul Max Mean Min "
     "Mod Mul Neg NegativeLogLikelihoodLoss NonZero Pad Pow Reciprocal ReduceL1 ReduceL2 ReduceLogSum "

@@ -136,9 +136,10 @@ def test_clip_keeps_its_bounds(dtype, attributes, expected):
     np.testing.assert_array_equal(run(result, {"x": dtype([INF, -INF, np.nan, 1])})[0], dtype(expected))
 
 
-def test_clip_of_float16_keeps_its_default_bounds_below_opset_11():
+@pytest.mark.parametrize("version", [10, 11])
+def test_clip_of_float16_keeps_its_default_bounds(version):
     model = parse("g (float16[2] x) => (float16[2] y) { y = Clip(x) }", 13)
-    assert run(checked(model, 10), {"x": np.float16([INF, -INF])})[0].tolist() == [65504, -65504]
+    assert run(checked(model, version), {"x": np.float16([INF, -INF])})[0].tolist() == [65504, -65504]
 
 
 @pytest.mark.parametrize("version", [7, 10])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import assert_close, open_session, random_feeds, rewrite, run
+from tests.harness import assert_close, open_session, parse, random_feeds, rewrite, run
 from tests.passes.simplify.recognize.spelling import spell
 
 QUANTIZED = {"s": np.float32(0.25), "z": np.int8(3)}
@@ -55,3 +55,66 @@ def test_a_quantized_product_of_no_terms_keeps_the_reader_that_prevents_its_fusi
     weights = QUANTIZED | {"z": np.uint8(3), "w": (0, 4)}
     model = spell(f"p = {left} @ {right}; y = {result}; n = Shape(p)", 15, outputs="y n", weights=weights, x=[3, 0])
     assert "no terms" in " ".join(rewrite(model, None).reasons)
+
+
+FLOAT_SCALE = {"s": np.float32(0.25), "z": np.uint8(3), "flat": [-1]}
+
+
+@pytest.mark.parametrize(
+    ("text", "opset", "weights"),
+    [
+        (
+            """g (int32[4,3] x, int32[4,1] z) => (y, u) {
+                d = Add(z, two) i = Div(one, d) m = Add(x, two) a = Mul(m, i) b = Mul(i, m) y = Neg(a) u = Abs(b)
+            }""",
+            17,
+            {"one": np.int32(1), "two": np.int32(2)},
+        ),
+        (
+            "g (float16[2,3,4] x) => (y) { t = Transpose<perm=[1,0,2]>(x) i = Max(t) y = MatMul(i, w) }",
+            17,
+            {"w": np.ones((4, 2), np.float16)},
+        ),
+        (
+            """g (float[2,3,4] x) => (y) {
+                t = Transpose<perm=[2,1,0]>(x) i = Sum(t) u = Transpose<perm=[1,0,2]>(i) c = Cast<to=11>(u)
+                e = Sum(c) y = MatMul(e, w)
+            }""",
+            17,
+            {"w": np.ones((2, 2))},
+        ),
+        (
+            "g (float16[2,3,4] x) => (y) { r = Reshape(x, flat) f = Flatten(r) y = QuantizeLinear(f, s, z) }",
+            23,
+            FLOAT_SCALE,
+        ),
+        (
+            """g (float[n,4] x) => (y, d, k) {
+                y = Neg(x) m = Transpose(y) q = QuantizeLinear(m, s, z) d = DequantizeLinear(q, s, z)
+                h = Shape(y) k = Gather(h, flat)
+            }""",
+            13,
+            FLOAT_SCALE,
+        ),
+    ],
+    ids=["integer inverse", "float16 product", "cast product", "quantized float16", "measured output"],
+)
+def test_no_pattern_appears_that_the_runtime_cannot_optimize(text, opset, weights):
+    model = parse(text, opset, **weights)
+    feeds = random_feeds(model)
+    for each in (model, rewrite(model, None).model):
+        assert_close(run(model, feeds), open_session(each, optimized=True).run(None, feeds))
+
+
+@pytest.mark.parametrize("pool", ["AveragePool", "LpPool", "MaxPool"])
+def test_the_input_of_a_pool_whose_size_onnx_misjudges_stays_unknown_to_it(pool):
+    model = parse(
+        f"""g (float[1,1,8,8] x) => (y) {{
+            s = Shape(x) a = Abs(s) r = Reshape(x, a)
+            p = {pool}<kernel_shape=[2,2], dilations=[2,2], auto_pad="SAME_UPPER">(r) y = Add(p, c)
+        }}""",
+        19,
+        c=(7, 7),
+    )
+    feeds = random_feeds(model)
+    assert_close(run(model, feeds), run(rewrite(model, None).model, feeds))
