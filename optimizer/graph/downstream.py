@@ -11,6 +11,8 @@ InputTest = Callable[[Node, int], bool]
 class Reach(NamedTuple):
     """Neither test is asked about the nodes that own subgraphs, which carry everything."""
 
+    ops: frozenset[str]
+    """The standard ops that may be sensitive to it."""
     observes: InputTest
     """Whether the node is sensitive to the property in this input."""
     carries: InputTest
@@ -35,7 +37,8 @@ class _Search:
         self._leading: dict[Node, Node] = {}
         """The nodes that have an observed result."""
         self._seen = len(model.rewired)
-        self._visit([(node, index) for node in model.graph.walk() for index in range(len(node.inputs))])
+        nodes = [node for node in model.graph.walk() if node.op in reach.ops or "::" in node.op]
+        self._visit([(node, index) for node in nodes for index in range(len(node.inputs))])
 
     def catch_up(self, rewired: list[tuple[Node, int]]) -> None:
         fresh, self._seen = rewired[self._seen :], len(rewired)

@@ -116,8 +116,12 @@ def _may_tie(node: Node, index: int) -> bool:
     return (_is_float(node.inputs[index]) if decides else _rounds(node, index)) and not _is_scattered(node.input(index))
 
 
-_ROUNDINGS = Reach(_rounds, _carries)
-_TIES = Reach(_may_tie, lambda node, index: _carries(node, index) and not _is_scattered(node.input(index)))
+_ROUNDINGS = Reach(frozenset(_ROUNDED_INPUTS), _rounds, _carries)
+_TIES = Reach(
+    _DECISIONS.union(_ROUNDED_INPUTS, ["MaxPool"]),
+    _may_tie,
+    lambda node, index: _carries(node, index) and not _is_scattered(node.input(index)),
+)
 
 
 def _is_scattered(value: Value) -> bool:

@@ -67,4 +67,4 @@ def _carries(node: Node, index: int) -> bool:
     return not (other > 0 if node.op == "Max" else other).all()
 
 
-_SIGN_OF_ZERO = Reach(_observes, _carries)
+_SIGN_OF_ZERO = Reach(frozenset(("BitCast", "Cast", "CastLike", "Div", "Pow", "Reciprocal")), _observes, _carries)

@@ -94,3 +94,5 @@ class Pass:
     """A sketch of a graph before and after."""
     lowering: bool = False
     """Whether the pass adapts the graph to hardware. Its nodes are marked, and only such a pass may remove them."""
+    first_opset: int = 0
+    """Below this opset all its rules refuse."""

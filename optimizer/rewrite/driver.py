@@ -12,7 +12,7 @@ from optimizer.graph import Model, Node, Value
 from optimizer.rewrite.apply import Change, FaultyPatchError, apply, mark_stale
 from optimizer.rewrite.declare import Context, Pass, Rule
 from optimizer.rewrite.patch import Part, Patch
-from optimizer.shapes import infer_model, infer_node
+from optimizer.shapes import all_facts, infer_model, infer_node
 
 if TYPE_CHECKING:
     from random import Random
@@ -100,12 +100,15 @@ class Rewriter:
 
     def settle_afresh(self, steps: Sequence[Step]) -> None:
         """Settle, and again with shapes inferred anew, which is how a second run would see the result."""
+        usable = [step for step in steps if step.definition.first_opset <= self.model.opset]
         for _ in self.rounds():
-            self.settle(steps)
+            self.settle(usable)
             if steps and len(self.log) > self._inferred_at:
-                self._inferred_at = len(self.log)
-                self._clock += 1
+                self._inferred_at, known = len(self.log), all_facts(self.model)
                 infer_model(self.model)
+                self._clock += all_facts(self.model) != known
+        for step in steps:  # the others can only report near misses, for which once is enough
+            self.sweep(step)
 
     def rounds(self) -> Iterator[None]:
         """Loop until a round changes nothing."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from onnx import TensorProto
 
 from optimizer.errors import Refusal
-from optimizer.graph import Node, Value
+from optimizer.graph import Model, Node, Value
 from optimizer.graph.downstream import Reach
 from optimizer.graph.ir import SINK
 from optimizer.graph.traits import POOLS
@@ -42,7 +42,8 @@ def _distant_trap(effect: Effect) -> str | None:
 def _trap_of_readers(effect: Effect) -> str | None:
     """Some patterns hold only for a value with one reader, and some only for one with more."""
     model = effect.patch.graph.model
-    for value, change in effect.use_changes.items():
+    may_hold = model.has_marks or model.is_quantized or _has_integer_inverse(model)
+    for value, change in effect.use_changes.items() if may_hold else ():
         if value.producer is None:
             continue
         is_left_alone = len(value.uses) + change == 1
@@ -70,6 +71,13 @@ def _new_pattern(effect: Effect) -> str | None:
         return None
     gone = _traps([*_uses(effect.dead), *((node, index, each.old) for node, index, each in redirected)])
     return made[0] if len(made) > len(gone) else None
+
+
+def _has_integer_inverse(model: Model) -> bool:
+    if _has_integer_inverse not in model.analyses:
+        quotients = (node.output for node in model.graph.walk() if node.op == "Div" and node.outputs)
+        model.analyses[_has_integer_inverse] = any(map(_is_integer_inverse, quotients))
+    return bool(model.analyses[_has_integer_inverse])
 
 
 def _is_integer_inverse(value: Value) -> bool:
@@ -191,7 +199,9 @@ def _reshapes_nothing(node: Node) -> bool:
 
 
 _EMPTY_RESHAPES = Reach(
-    lambda node, index: index == 1 and _reshapes_nothing(node), lambda node, _: node.op not in MEASURES
+    frozenset(("Reshape",)),
+    lambda node, index: index == 1 and _reshapes_nothing(node),
+    lambda node, _: node.op not in MEASURES,
 )
 
 
@@ -201,7 +211,7 @@ def _is_misjudged_pool(node: Node, _: int) -> bool:
     return str(attributes.get("auto_pad")).startswith("SAME") and max(attributes.get("dilations") or (1,)) > 1
 
 
-_MISJUDGED_POOLS = Reach(_is_misjudged_pool, lambda node, _: True)
+_MISJUDGED_POOLS = Reach(frozenset(POOLS), _is_misjudged_pool, lambda node, _: True)
 
 
 def _hides_sizes(value: Value) -> bool:

@@ -6,6 +6,6 @@ the float32 in which Resize scales an axis.
 """
 
 from optimizer.shapes.contradictions import find_contradiction
-from optimizer.shapes.infer import assume_filled, infer_model, infer_node, supposing_filled
+from optimizer.shapes.infer import all_facts, assume_filled, infer_model, infer_node, supposing_filled
 
-__all__ = ["assume_filled", "find_contradiction", "infer_model", "infer_node", "supposing_filled"]
+__all__ = ["all_facts", "assume_filled", "find_contradiction", "infer_model", "infer_node", "supposing_filled"]

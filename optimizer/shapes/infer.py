@@ -30,6 +30,15 @@ def infer_model(model: Model) -> None:
     _infer_with_demands(model.graph)
 
 
+def all_facts(model: Model) -> list[object]:
+    """What has been inferred, to be compared with what a later inference finds."""
+    facts: list[object] = [model.graph.demands.copy()]
+    for graph in model.graph.graphs():
+        values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
+        facts += dict(graph.floors), [(value.dtype, value.shape, value.data, value.container) for value in values]
+    return facts
+
+
 def _infer_with_demands(graph: Graph) -> None:
     """What nodes have demanded of the inputs so far still holds, even if those nodes are gone."""
     declared, demands = input_facts(graph), graph.demands
@@ -68,7 +77,7 @@ def _settles_a_reshape(graph: Graph) -> bool:
         return sum(map(depends_on_data, shape or ()))
 
     return any(
-        count_unknown(_apply_rules(node)[0].shape) < unknown
+        count_unknown(propose(node)[0].shape) < unknown
         for node in graph.nodes
         if node.op == "Reshape" and node.outputs and (unknown := count_unknown(node.output.shape))
     )

@@ -151,6 +151,9 @@ def _shorten(chain: list[Node]) -> Patch | None:
     if chain[0].op != "Transpose":  # among equals, keep the order in which attention and the like are recognized
         plans.sort(key=lambda plan: plan[0] == before)
     for middle, perm in plans:
+        moved_shape = tuple(middle[axis] for axis in perm) or middle
+        if (middle != before) + (perm != sorted(perm)) + (moved_shape != after) >= len(best.nodes if best else chain):
+            continue
         patch = Patch(last)
         try:
             like = chain[0] if middle == chain[0].output.shape else None

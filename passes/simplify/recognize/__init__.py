@@ -3,7 +3,7 @@
 from optimizer.rewrite import Pass
 from passes.simplify.prelu import prelu_from_choice, prelu_from_relus
 from passes.simplify.recognize import activations, attention, attention_absorb, normalizations, rotary, softmax
-from passes.simplify.recognize.matching import minding_steps
+from passes.simplify.recognize.matching import FIRST_OPSET, minding_steps
 
 RECOGNIZE_OPS = Pass(
     name="recognize-ops",
@@ -51,4 +51,5 @@ RECOGNIZE_ATTENTION = Pass(
         "y = join_heads(Softmax(split_heads(q) @ split_heads(k)' / 8 + mask) @ split_heads(v))",
         "y = Attention(q, k, v, mask)",
     ),
+    first_opset=FIRST_OPSET["Attention"],
 )
