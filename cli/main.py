@@ -79,6 +79,7 @@ def main() -> None:
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, _terminate)
     gc.disable()  # as the API does during a job, but for the imports too
+    sys.setswitchinterval(0.0005)  # the thread that feeds onnxruntime would wait 5 ms for its turn after each answer
     # numpy's thread pool costs more to start than our few matrix products gain, and spins beside onnxruntime.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     exit_codes: list[int] = []

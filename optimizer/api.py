@@ -15,7 +15,6 @@ from optimizer.errors import VERDICT_ERRORS, InconclusiveError, OptError, explai
 from optimizer.io.load import ModelSource, load
 from optimizer.io.staging import Staging
 from optimizer.job import Job, execute_plan
-from optimizer.memory.plan import plan_memory
 from optimizer.prepare import build_checked, check_shapes, edit_both, edit_interface, with_declared_state
 from optimizer.result import Result
 from optimizer.rewrite import Pass
@@ -51,7 +50,8 @@ def optimize(model: ModelSource, passes: Sequence[str | Pass] | str | None = Non
 
 def compare(first: ModelSource, second: ModelSource, **settings: Any) -> Comparison:
     """Whether two models have the same interface and compute the same. Raises only if it cannot start."""
-    from optimizer.verify import Verification, compare_models
+    from optimizer.verify import Verification
+    from optimizer.verify.compare import compare_models
 
     report = facts.blank_comparison([_name(first), _name(second)])
     with _attaching(report):
@@ -100,6 +100,8 @@ def plan(model: ModelSource, **settings: Any) -> dict[str, Any]:
 
 
 def plan_with_facts(model: ModelSource, settings: Settings) -> tuple[dict[str, Any], facts.Report]:
+    from optimizer.memory.plan import plan_memory
+
     target, loaded = load_target(settings.target), load(model)
     with ExitStack() as resources:
         staging = None

@@ -16,7 +16,6 @@ from optimizer.graph.to_proto import Skeleton, model_to_skeleton
 from optimizer.io.load import Loaded, ModelSource, build_model, load
 from optimizer.io.staging import Staging
 from optimizer.io.write import ModelStaging, stored_size
-from optimizer.memory.plan import Plan, plan_memory
 from optimizer.pipeline import build_pipeline, make_step
 from optimizer.prepare import build_checked, check_shapes, edit_interface, with_declared_state
 from optimizer.result import Result
@@ -30,6 +29,7 @@ from optimizer.sizes import format_size, parse_size
 from optimizer.targets import load_target
 
 if TYPE_CHECKING:
+    from optimizer.memory.plan import Plan
     from optimizer.verify import Verification, Verifier
 
 
@@ -42,7 +42,9 @@ class Job:
         self._resources = resources
         self._progress = settings.progress or (lambda _: None)
         self._target = load_target(settings.target)
-        self._pipeline = build_pipeline(self._target, settings.passes, settings.opset)
+        # Mistakes are named before any work. The default passes hold none, so they load while the original runs.
+        is_default = settings.passes is None and settings.target == "cpu"
+        self._pipeline = None if is_default else build_pipeline(self._target, settings.passes, settings.opset)
         self._skip = check_skipped(settings.skip, [each for each in settings.passes or () if isinstance(each, Pass)])
         self._budget = None if settings.memory_budget is None else str(settings.memory_budget).strip().lower()
         self._budget_bytes = parse_size(str(settings.memory_budget)) if self._budget not in (None, "min") else None
@@ -92,6 +94,8 @@ class Job:
         report["after"] = facts.figures(model, size, self._target, plan)
         report["violations"] = facts.describe_violations(model, self._target)
         if settings.timeline:
+            from optimizer.memory.plan import plan_memory
+
             is_plannable = report["after"]["peak_activation_bytes_at_least"] is not None
             report["timeline"] = (plan or plan_memory(model, self._target, 0)).timeline() if is_plannable else None
         self._enforce_limits(plan, fitting)
@@ -145,13 +149,14 @@ class Job:
         return self._resources.enter_context(Verifier(reference, model, settings, self._settings.progress))
 
     def _rewrite(self, model: Model) -> tuple[Rewriter, Step | None]:
-        steps, fitting, skip, warnings = self._pipeline.steps, None, self._skip, []
+        pipeline = self._pipeline or build_pipeline(self._target, None, self._settings.opset)
+        steps, fitting, skip, warnings = pipeline.steps, None, self._skip, []
         if obstacle := _obstacle_to_rewriting(model):
             skip |= {"fit-memory", *(step.definition.name for step in steps)}
             warnings.append(f"no pass ran: {obstacle}")
         rewriter = Rewriter(model, self._target, self._runtime, skip, self._settings.progress)
         try:
-            self._pipeline.run(rewriter)
+            pipeline.run(rewriter)
             if self._budget is not None:
                 fitting = make_step(find_pass("fit-memory"), self._target, {"budget": self._budget})
                 steps.append(fitting)
@@ -167,6 +172,8 @@ class Job:
     def _plan(self, model: Model) -> Plan | None:
         if not self._settings.plan and self._budget is None:
             return None
+        from optimizer.memory.plan import plan_memory
+
         self._progress("planning memory")
         # The allocator's search can take seconds, so it runs only where its result matters.
         plan = None if self._settings.plan else plan_memory(model, self._target, steps=0)

@@ -1,9 +1,11 @@
 """The facts that go into a report, as plain data."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from onnx import TypeProto, ValueInfoProto
 
@@ -11,10 +13,13 @@ from optimizer.errors import OptError
 from optimizer.graph import Model
 from optimizer.graph.macs import graph_macs
 from optimizer.graph.tensor import dtype_name
-from optimizer.memory.plan import Peak, Plan, estimate_peak
+from optimizer.memory.dynamic import dynamic_inputs
 from optimizer.rewrite.driver import Rewrite, Step
 from optimizer.shapes.declared import is_fixed
 from optimizer.targets import Target
+
+if TYPE_CHECKING:
+    from optimizer.memory.plan import Peak, Plan
 
 Report: TypeAlias = dict[str, Any]
 
@@ -61,7 +66,7 @@ def _not_verified() -> Report:
 
 
 def figures(model: Model, size: int, target: Target, plan: Plan | None = None) -> Report:
-    peak = Peak(plan.peak_bytes, not plan.uncounted) if plan else estimate_peak(model, target)
+    peak = None if plan is None and dynamic_inputs(model) else _peak(model, target, plan)
     ops = Counter(node.op for node in model.graph.walk() if node.op != "Constant")
     return {
         "nodes": ops.total(),
@@ -72,6 +77,12 @@ def figures(model: Model, size: int, target: Target, plan: Plan | None = None) -
         "opset": model.opset,
         "ops": dict(sorted(ops.items(), key=lambda entry: (-entry[1], entry[0]))),
     }
+
+
+def _peak(model: Model, target: Target, plan: Plan | None) -> Peak | None:
+    from optimizer.memory.plan import Peak, estimate_peak
+
+    return Peak(plan.peak_bytes, not plan.uncounted) if plan else estimate_peak(model, target)
 
 
 def describe_passes(steps: Sequence[Step]) -> list[Report]:

@@ -1,8 +1,7 @@
 """Establishing that two models compute the same."""
 
-from optimizer.verify.compare import compare_models
 from optimizer.verify.settings import VerifySettings
 from optimizer.verify.verdict import Verification
 from optimizer.verify.verifier import Verifier
 
-__all__ = ["Verification", "Verifier", "VerifySettings", "compare_models"]
+__all__ = ["Verification", "Verifier", "VerifySettings"]

@@ -13,7 +13,6 @@ from optimizer.runtime.child import CrashError, HangError
 from optimizer.verify.baseline import Baseline
 from optimizer.verify.closeness import Difference
 from optimizer.verify.datasets import Feeds
-from optimizer.verify.inquiry import Inquiry
 from optimizer.verify.interface import interface_changes, new_violation
 from optimizer.verify.settings import VerifySettings
 from optimizer.verify.structure import same_bytes
@@ -71,6 +70,8 @@ class Verifier:
             return report.conclude("failed", f"the result's interface is not the original's: {report.interface[0]}")
         if not log and same_bytes(self._reference, result):
             return self._pass_identical(report)
+        from optimizer.verify.inquiry import Inquiry
+
         violation = new_violation(self._reference.proto, result.proto)
         inquiry = Inquiry(baseline, self._reference, model, log, is_converted, report, self._progress)
         baseline.refuse_invalid()  # the first to wait for the child

@@ -5,9 +5,10 @@ from typing import Any
 
 from optimizer.graph import Graph, Model
 from optimizer.memory.allocator import DEFAULT_STEPS
+from optimizer.memory.dynamic import dynamic_inputs
 from optimizer.memory.lifetimes import Orders
 from optimizer.memory.ordering import propose_orders
-from optimizer.memory.plan import dynamic_inputs, uncounted_tensors
+from optimizer.memory.plan import uncounted_tensors
 from optimizer.memory.policies import find_views
 from optimizer.memory.regions import place_roots
 from optimizer.memory.views import Views

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from optimizer.errors import Refusal
 from optimizer.graph import Graph
-from optimizer.memory.plan import dynamic_inputs, plan_memory
+from optimizer.memory.dynamic import dynamic_inputs
+from optimizer.memory.plan import plan_memory
 from optimizer.rewrite import Context, Pass, Patch, graph_rule, option
 from optimizer.rewrite.apply import apply
 from optimizer.sizes import parse_size

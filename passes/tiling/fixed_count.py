@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from optimizer.errors import Refusal
 from optimizer.graph import Graph, Node
-from optimizer.memory.plan import dynamic_inputs
+from optimizer.memory.dynamic import dynamic_inputs
 from optimizer.rewrite import Context, Pass, Patch, Size, graph_rule, option
 from passes.tiling.cut import Direction
 from passes.tiling.emit import Tiling, tile_graph
