@@ -53,13 +53,12 @@ def _padding(size: int, blob: Blob) -> int:
 
 def referencing_pieces(skeleton: Skeleton) -> tuple[list[Piece], Path | None]:
     """A model whose tensors on disk are external data in the files they are in now, and the folder above those."""
-    folders = {blob.source.path.parent for blob in skeleton.blobs.blobs if isinstance(blob.source, SourceFile)}
-    root = Path(os.path.commonpath(folders)) if folders else None
+    files = {blob.source for blob in skeleton.blobs.blobs if isinstance(blob.source, SourceFile)}
+    root = Path(os.path.commonpath([file.path.parent for file in files])) if files else None
+    locations = {file: os.path.relpath(file.path, root) for file in files}
 
     def locate(blob: Blob) -> tuple[str, int] | None:
-        if isinstance(blob.source, SourceFile):
-            return os.path.relpath(blob.source.path, root), blob.offset
-        return None
+        return (locations[blob.source], blob.offset) if isinstance(blob.source, SourceFile) else None
 
     return _resolve_stubs(skeleton, locate), root
 

@@ -6,6 +6,9 @@ import subprocess
 import sys
 from contextlib import suppress
 
+_FEWER_PAGE_FAULTS = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216:glibc.malloc.mmap_threshold=33554432"
+"""Touching new memory takes about a tenth of the child's time, so it takes large pages and reuses what it frees."""
+
 _waiting: list[subprocess.Popen[bytes]] = []
 
 
@@ -38,7 +41,12 @@ def _spawn() -> subprocess.Popen[bytes]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"},
+        env={
+            "GLIBC_TUNABLES": _FEWER_PAGE_FAULTS,
+            **os.environ,
+            "ORT_DISABLE_TELEMETRY": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+        },
     )
 
 

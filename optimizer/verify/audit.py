@@ -98,14 +98,14 @@ class Audit:
         for probe in probes:
             if probe is not done and (mismatch := self.check(outermost if probe.is_edge else indices, probe)):
                 return mismatch
+        if not self.unconfirmed(indices):
+            return None
         further = self.baseline.prober.attempts(0, "plain", [probe.sizes for probe in probes])
         timid = self.baseline.prober.attempts(1, "timid", [])
         # Signed values go first, since positive ones would confirm a fault of sign.
         turns = ((further, 1), (timid, 1), (further, _FURTHER_PROBES))
         for probe in itertools.chain.from_iterable(itertools.starmap(itertools.islice, turns)):
-            if not self.unconfirmed(indices):
-                return None
-            if mismatch := self.check(self.unconfirmed(indices), probe):
+            if (mismatch := self.check(self.unconfirmed(indices), probe)) or not self.unconfirmed(indices):
                 return mismatch
         for probe in probes[:2]:
             # Made-up values may break what the rewrite rightly relied on, so a difference here convicts nothing.

@@ -94,6 +94,7 @@ class Interpreter:
         self._patience = patience
         self._known: dict[Value, Any] = {}
         self._reads: dict[Step, list[Value]] = {}
+        self._needed: dict[Step, list[Step]] = {}
         self._readers: dict[Value, list[tuple[Node, int]]] = {}
         self._demand: Counter[Value] = Counter()
         self._exports_per_part = 8
@@ -123,7 +124,7 @@ class Interpreter:
         return [step for value in values if (step := _step(value))]
 
     def _needs(self, step: Step) -> list[Step]:
-        if step not in self._reads:
+        if step not in self._needed:
             if isinstance(step, Value):
                 self._reads[step] = [argument] if (argument := body_argument(step, self._wiring)) else []
             else:
@@ -131,7 +132,8 @@ class Interpreter:
                 for index, value in enumerate(self._wiring(step)):
                     if value is not None:
                         self._readers.setdefault(value, []).append((step, index))
-        return self._steps(self._reads[step])
+            self._needed[step] = self._steps(self._reads[step])
+        return self._needed[step]
 
     def _parts(self, steps: list[Step], wanted: Counter[Value]) -> Iterator[list[Step]]:
         part: list[Step] = []

@@ -26,11 +26,12 @@ def in_dependency_order(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -
     path: list[T] = []
     pending = [iter(roots)]
     while pending:
-        item = next((each for each in pending[-1] if each not in seen), None)
-        if item is not None:
-            seen.add(item)
-            path.append(item)
-            pending.append(iter(needs(item)))
+        for item in pending[-1]:
+            if item not in seen:
+                seen.add(item)
+                path.append(item)
+                pending.append(iter(needs(item)))
+                break
         else:
             pending.pop()
             order += path[-1:]

@@ -11,7 +11,8 @@ from optimizer.rewrite import Refusal, require
 from passes.simplify.chains.elementwise import constant_operand
 from passes.simplify.facts import element_count, ends_fused_idiom, has_constant_operands, permutation
 
-_MAX_RUN = 32  # keeps the search linear
+AFFINE_OPS = ("Add", "BatchNormalization", "Div", "Mul", "Neg", "Sub")
+MAX_RUN = 32  # keeps the search linear
 _FAINT_SHARE = 1e-6
 
 
@@ -67,7 +68,7 @@ def channels_after(move: Node, channels: Channels) -> Channels:
 def run_after(value: Value, channels: Channels) -> Affine | None:
     """The longest run that alone reads `value`. It is taken whole, so that weights are rewritten once."""
     steps: list[Affine] = []
-    while len(steps) < _MAX_RUN and (reader := value.only_reader):
+    while len(steps) < MAX_RUN and (reader := value.only_reader):
         try:
             step = _step(reader, channels)
         except Refusal:
@@ -85,7 +86,7 @@ def run_before(node: Node, channels: Channels) -> Affine | None:
     """The longest run that only the node's first input comes from."""
     steps: list[Affine] = []
     value = node.input(0)
-    while len(steps) < _MAX_RUN and len(value.uses) == 1 and (producer := value.producer):
+    while len(steps) < MAX_RUN and len(value.uses) == 1 and (producer := value.producer):
         try:
             step = _step(producer, channels)
         except Refusal:
@@ -110,6 +111,8 @@ def composed(steps: list[Affine]) -> Affine:
 
 
 def _step(node: Node, channels: Channels) -> Affine | None:
+    if node.op not in AFFINE_OPS:
+        return None
     one, zero = np.ones(1), np.zeros(1)
     if node.op == "Neg":
         return Affine(-one, zero, [node], node.input(0))

@@ -9,7 +9,7 @@ from optimizer.graph.traits import RESHAPES
 from optimizer.graph.windows import windows_of
 from optimizer.rewrite import Patch, require, rule
 from passes.simplify.facts import WIDE_FLOATS
-from passes.simplify.fusion.affine import Affine, channels_after, composed, run_after, run_before
+from passes.simplify.fusion.affine import AFFINE_OPS, MAX_RUN, Affine, channels_after, composed, run_after, run_before
 from passes.simplify.fusion.layers import LINEAR_OPS, NORMALIZATIONS, Layer, layer_of, narrowed, require_no_growth
 
 _MAX_INPUT_SHIFT = 256  # enough to centre pixels; the digits that a larger shift cancels would be lost in the sums
@@ -49,7 +49,7 @@ def _followed_by(patch: Patch, layer: Layer, run: Affine) -> Value | None:
 @rule(*LINEAR_OPS)
 def fuse_scale_across_layout(node: Node) -> Patch | None:
     """Transpose(Conv(x, W, B)) * s + t = Transpose(Conv(x, W * s, B * s + t)), and so across reshapes."""
-    if (layer := layer_of(node)) is None:
+    if not _leads_to_a_move(node.output) or (layer := layer_of(node)) is None:
         return None
     near = run_after(node.output, layer.channels())
     value, channels = (near.nodes[-1] if near else node).output, layer.channels()
@@ -69,6 +69,15 @@ def fuse_scale_across_layout(node: Node) -> Patch | None:
         result = patch.copy(move, [result, *move.inputs[1:]]).output
     require_no_growth(patch, [node, *moves, *run.nodes])
     return patch.replace(far.nodes[-1].output, result)
+
+
+def _leads_to_a_move(value: Value) -> bool:
+    """A quick look, which spares most layers the reading of their constants."""
+    for _ in range(MAX_RUN + 1):
+        if (reader := value.only_reader) is None or reader.op not in AFFINE_OPS:
+            break
+        value = reader.output
+    return reader is not None and reader.op in ("Transpose", *RESHAPES)
 
 
 @rule(*LINEAR_OPS)
