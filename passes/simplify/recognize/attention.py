@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Dim, Node, Shape, Value
-from optimizer.graph.dims import Expr, exact_quotient
+from optimizer.graph.dims import exact_quotient
 from optimizer.graph.operands import known_shape
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.graph.traits import RESHAPES
@@ -18,38 +18,22 @@ from optimizer.shapes import supposing_filled
 from optimizer.shapes.floors import ordered
 from passes.simplify.ranges import range_of
 from passes.simplify.recognize.attention_masks import (
-    Mask,
     combined,
     keeping_masked_rows,
     require_replaceable,
     require_usable,
 )
 from passes.simplify.recognize.attention_plan import Plan, best_plan, require_filled
-from passes.simplify.recognize.attention_sizes import Widening, vital_sizes
+from passes.simplify.recognize.attention_scores import LONGEST_CHAIN, Scores, read_scores, read_weights
+from passes.simplify.recognize.attention_sizes import Widening, find_widening, is_costly, regroups, vital_sizes
 from passes.simplify.recognize.layouts import View, make_layout
 from passes.simplify.recognize.matching import (
     FIRST_OPSET,
     expanded,
     require_op,
     require_private,
-    scalar,
     scaling,
-    variable_input,
 )
-
-_LONGEST_CHAIN = 10
-
-
-@dataclass(frozen=True)
-class _Scores:
-    """`softcap * Tanh(product * scale / softcap)`, or just `product * scale`, under the masks."""
-
-    product: Node
-    values: list[Value]
-    """From the product to the input of Softmax."""
-    scale: float = 1.0
-    softcap: float | None = None
-    masks: list[Mask] = field(default_factory=list)
 
 
 @rule("Softmax")
@@ -58,8 +42,8 @@ def attention_from_softmax(softmax: Node, context: Context[None]) -> Patch | Non
     rank = softmax.input().rank
     if rank not in (3, 4) or softmax.attr("axis") not in (-1, rank - 1):
         return None
-    scores = _read_scores(softmax.input(), _LONGEST_CHAIN)
-    if scores is None or (weighing := _read_weights(softmax)) is None:
+    scores = read_scores(softmax.input(), LONGEST_CHAIN)
+    if scores is None or (weighing := read_weights(softmax)) is None:
         return None
     mix, weights, is_guarded = weighing
     query, keys, values = scores.product.input(0), scores.product.input(1), mix.input(1)
@@ -93,7 +77,7 @@ def _on_filled_inputs(fuse: Callable[[Context[None]], Patch], product: Node, con
     return patch.refuse_empty(sizes)
 
 
-def _fuse(softmax: Node, scores: _Scores, mix: Node, is_guarded: bool, context: Context[None]) -> Patch:
+def _fuse(softmax: Node, scores: Scores, mix: Node, is_guarded: bool, context: Context[None]) -> Patch:
     query, values = scores.product.input(0), mix.input(1)
     if not (found := _best_plan(scores, mix, context)):
         raise Refusal("queries, keys, values and masks are not known to agree in size; pass --input-shape or --dim")
@@ -116,19 +100,19 @@ def _fuse(softmax: Node, scores: _Scores, mix: Node, is_guarded: bool, context: 
     return patch
 
 
-def _peak(scores: _Scores, context: Context[None]) -> float:
+def _peak(scores: Scores, context: Context[None]) -> float:
     """The largest magnitude of a score before the masks. Infinite unless all are proven to be finite."""
     return range_of(scores.product.output, context).peak * max(scores.scale, 1)
 
 
-def _fits_float16(scores: _Scores, context: Context[None]) -> bool:
+def _fits_float16(scores: Scores, context: Context[None]) -> bool:
     """onnxruntime's op stores its scores in float16, where a MatMul and a Softmax hand them on in float32."""
     query, keys = (range_of(value, context).magnitude for value in scores.product.reads())
     size = known_shape(scores.product.input())[-1]
     return isinstance(size, int) and query * keys * size * scores.scale < float(np.finfo(np.float16).max)
 
 
-def _only_masks_give_nan(scores: _Scores, context: Context[None]) -> bool:
+def _only_masks_give_nan(scores: Scores, context: Context[None]) -> bool:
     added = [range_of(mask.value, context) for mask in scores.masks if mask.fill is None]
     highest = sum(math.inf if each.has_nan else max(each.high, 0) for each in added)
     largest = float(np.finfo(numpy_dtype(scores.product.output.dtype)).max)
@@ -144,85 +128,14 @@ def _for_each_pair(patch: Patch, mask: Value, query: Value, values: Value, plan:
     return patch.op("Expand", mask, patch.op("Concat", rows, patch.op("Add", past, new), axis=0))
 
 
-def _keeps_rows(node: Node) -> bool:
-    """Whether a node only regroups the batch and the heads, or changes between float16 and float32."""
-    if node.op not in RESHAPES and node.op != "Cast":
-        return False
-    source, result = node.input(), node.output
-    if node.op == "Cast":
-        return {source.dtype, result.dtype} == {TensorProto.FLOAT, TensorProto.FLOAT16}
-    return {source.rank, result.rank} <= {3, 4} and known_shape(source)[-2:] == known_shape(result)[-2:]
-
-
-def _read_scores(value: Value, depth: int) -> _Scores | None:
-    node = value.producer
-    if node is None or not depth or value.shape is None:
-        return None
-    if node.op == "MatMul":
-        return _Scores(node, [value])
-    found = _read_scaled(node, depth - 1) or _read_masked(node, depth - 1)
-    return found and replace(found, values=[*found.values, value])
-
-
-def _read_scaled(node: Node, depth: int) -> _Scores | None:
-    if _keeps_rows(node):
-        return _read_scores(node.input(), depth)
-    if not (scaled := scaling(node)) or scaled[1] < 0:
-        return None
-    source, factor = scaled
-    tanh = source.made_by("Tanh")
-    inner = _read_scores(tanh.input() if tanh else source, depth)
-    if inner is None or inner.masks or inner.softcap:
-        return None
-    if tanh:
-        return replace(inner, values=[*inner.values, source], scale=inner.scale * factor, softcap=factor)
-    return replace(inner, scale=inner.scale * factor)
-
-
-def _read_masked(node: Node, depth: int) -> _Scores | None:
-    for index, other in {"Add": ((0, 1), (1, 0)), "Where": ((1, 2), (2, 1))}.get(node.op, ()):
-        source = node.input(index)
-        fill = scalar(node.input(other), source.rank) if node.op == "Where" else None
-        if (node.op == "Add" or fill is not None) and (inner := _read_scores(source, depth)):
-            if source.dtype != inner.product.output.dtype:
-                return None
-            value = node.input(other if node.op == "Add" else 0)
-            return replace(inner, masks=[*inner.masks, Mask(value, known_shape(source), fill, index == 1)])
-    return None
-
-
-def _read_weights(softmax: Node) -> tuple[Node, list[Value], bool] | None:
-    """The MatMul that mixes the values, the weights on their way to it, and whether NaN among them is set to zero."""
-    weights, is_guarded = [softmax.output], False
-    while len(weights) < _LONGEST_CHAIN:
-        value = weights[-1]
-        for reader in (each for each in value.readers if each.graph is softmax.graph):
-            if reader.op == "MatMul" and reader.input(0) is value is not reader.input(1):
-                return reader, weights, is_guarded
-            if _keeps_rows(reader) or _is_guard(reader, value):
-                is_guarded |= reader.op == "Where"
-                weights.append(reader.output)
-                break
-        else:
-            break
-    return None
-
-
-def _is_guard(node: Node, weights: Value) -> bool:
-    if node.op != "Where" or node.input(2) is not weights or scalar(node.input(1), weights.rank) != 0:
-        return False
-    test = node.input(0).made_by("IsNaN")
-    return test is not None and test.input() is weights and test.output.only_reader is node
-
-
-def _head_splits(scores: _Scores, mix: Node) -> list[tuple[Dim, int]]:
+def _head_splits(scores: Scores, mix: Node) -> list[tuple[Dim, int]]:
     """The ways to read the leading axes of the result as a batch and a number of heads."""
     shapes = [known_shape(value) for value in (mix.output, *scores.values[::-1])]
     if apart := [shape[:2] for shape in shapes if len(shape) == 4]:
         batch, heads = apart[0] if mix.output.rank == 4 else apart[-1]
         return [(batch, heads)] if isinstance(heads, int) and all(each[1] == heads for each in apart) else []
     counts, value = [1], scores.product.input()
-    while len(counts) < 4 * _LONGEST_CHAIN and (node := value.made_by("Div", "Mul", "Transpose", *RESHAPES)):
+    while len(counts) < 4 * LONGEST_CHAIN and (node := value.made_by("Div", "Mul", "Transpose", *RESHAPES)):
         value = (scaling(node) or (node.input(),))[0]
         counts += [dim for dim in value.shape or () if isinstance(dim, int)] or [1]
     # Heads that were never an axis of their own still show in the width of a projection.
@@ -232,51 +145,17 @@ def _head_splits(scores: _Scores, mix: Node) -> list[tuple[Dim, int]]:
     return [(batch, heads) for batch, heads in splits if batch is not None]
 
 
-def _best_plan(scores: _Scores, mix: Node, context: Context[None], may_cache: bool = True) -> tuple[Plan, int] | None:
+def _best_plan(scores: Scores, mix: Node, context: Context[None], may_cache: bool = True) -> tuple[Plan, int] | None:
     """The plan that saves the most nodes, and its number of heads."""
-    widening = _widening(scores, mix, context)
-    if widening and (not context.is_asked_for or _regroups(scores, mix) or _is_costly(scores, mix, widening)):
+    widening = find_widening(scores, mix, context)
+    if widening and (not context.is_asked_for or regroups(scores, mix) or is_costly(scores, mix, widening)):
         return None
     splits = [(widening.batch, 1)] if widening and widening.rank == 3 else _head_splits(scores, mix)
     plans = [(_plan(scores, mix, batch, heads, widening, may_cache), heads) for batch, heads in splits]
     return max(((plan, heads) for plan, heads in plans if plan), key=lambda each: each[0].saving, default=None)
 
 
-def _widening(scores: _Scores, mix: Node, context: Context[None]) -> Widening | None:
-    """None if no operand is broadcast, apart from the masks and the heads."""
-    query, keys, weights, values = (known_shape(each) for each in (*scores.product.reads(), *mix.reads()))
-    product, result = known_shape(scores.product.output), known_shape(mix.output)
-    # A cache and new keys add up to 1 only if one of them is empty. The op then refuses more values than that.
-    is_sum = isinstance(keys[-1], Expr) and len(keys[-1].terms) > 1
-    has_all_keys = keys[-1] in (weights[-1], values[-2]) or ordered(mix.graph, 2, keys[-1])
-    key_count = None if has_all_keys or (is_sum and context.is_asked_for) else values[-2]
-    has_all_rows = query[-2] == result[-2] and math.prod(product[:-2]) == math.prod(result[:-2])
-    pairs = [(query, product), (keys, product), (values, result)]
-    has_all_samples = all(own[0] == wanted[0] or len(own) != len(wanted) for own, wanted in pairs)
-    if has_all_rows and has_all_samples and key_count is None:
-        return None
-    return Widening(result[0], result[-2], key_count, [mask.value for mask in scores.masks], len(result))
-
-
-def _regroups(scores: _Scores, mix: Node) -> bool:
-    """Whether an axis may mean something else in the result than in an operand or a mask."""
-    ranks = {value.rank for value in (*scores.product.reads(), *scores.values, *mix.reads())}
-    return len(ranks) > 1 or any(value.made_by(*RESHAPES) for value in (*scores.values, mix.input()))
-
-
-def _is_costly(scores: _Scores, mix: Node, widening: Widening) -> bool:
-    """Whether it would repeat an operand that all samples share, or copy a decoder's cache for its few queries."""
-    query, values = scores.product.input(), mix.input(1)
-    if widening.batch != 1 and any(known_shape(each)[0] == 1 for each in (*scores.product.reads(), values)):
-        return True
-    while node := query.made_by("Div", "Mul", "Transpose", *RESHAPES):
-        query = variable_input(node)
-    return values.is_input and not query.is_input and known_shape(values)[0] != widening.batch
-
-
-def _plan(
-    scores: _Scores, mix: Node, batch: Dim, heads: int, widening: Widening | None, may_cache: bool
-) -> Plan | None:
+def _plan(scores: Scores, mix: Node, batch: Dim, heads: int, widening: Widening | None, may_cache: bool) -> Plan | None:
     def view(value: Value, last_axes: str, may_share: bool = False) -> View | None:
         shape: Shape = known_shape(value)
         sizes = dict(zip(last_axes.split(), shape[-2:], strict=True))

@@ -1,17 +1,21 @@
 """Giving Attention operands that agree in size. Its parts broadcast a batch or a length of 1, and the op does not."""
 
+import math
 from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Array, Dim, Value
+from optimizer.graph import Array, Dim, Node, Value
 from optimizer.graph.dim_order import broadcast
 from optimizer.graph.dims import Expr, from_atom
 from optimizer.graph.operands import known_shape
 from optimizer.graph.traits import BROADCASTING, RESHAPES
-from optimizer.rewrite import Patch
+from optimizer.rewrite import Context, Patch
+from optimizer.shapes.floors import ordered
+from passes.simplify.recognize.attention_scores import Scores
+from passes.simplify.recognize.matching import variable_input
 
 _KEEP_EMPTY = RESHAPES | BROADCASTING | {"Cast", "Expand", "Transpose"}
 _MOST_ANCESTORS = 40
@@ -48,6 +52,38 @@ class Widening(NamedTuple):
             is_short = any(isinstance(size, Value) for size in sizes)
             widened.append(patch.op("Expand", operand, patch.op("Concat", *sizes, axis=0)) if is_short else operand)
         return widened
+
+
+def find_widening(scores: Scores, mix: Node, context: Context[None]) -> Widening | None:
+    """None if no operand is broadcast, apart from the masks and the heads."""
+    query, keys, weights, values = (known_shape(each) for each in (*scores.product.reads(), *mix.reads()))
+    product, result = known_shape(scores.product.output), known_shape(mix.output)
+    # A cache and new keys add up to 1 only if one of them is empty. The op then refuses more values than that.
+    is_sum = isinstance(keys[-1], Expr) and len(keys[-1].terms) > 1
+    has_all_keys = keys[-1] in (weights[-1], values[-2]) or ordered(mix.graph, 2, keys[-1])
+    key_count = None if has_all_keys or (is_sum and context.is_asked_for) else values[-2]
+    has_all_rows = query[-2] == result[-2] and math.prod(product[:-2]) == math.prod(result[:-2])
+    pairs = [(query, product), (keys, product), (values, result)]
+    has_all_samples = all(own[0] == wanted[0] or len(own) != len(wanted) for own, wanted in pairs)
+    if has_all_rows and has_all_samples and key_count is None:
+        return None
+    return Widening(result[0], result[-2], key_count, [mask.value for mask in scores.masks], len(result))
+
+
+def regroups(scores: Scores, mix: Node) -> bool:
+    """Whether an axis may mean something else in the result than in an operand or a mask."""
+    ranks = {value.rank for value in (*scores.product.reads(), *scores.values, *mix.reads())}
+    return len(ranks) > 1 or any(value.made_by(*RESHAPES) for value in (*scores.values, mix.input()))
+
+
+def is_costly(scores: Scores, mix: Node, widening: Widening) -> bool:
+    """Whether it would repeat an operand that all samples share, or copy a decoder's cache for its few queries."""
+    query, values = scores.product.input(), mix.input(1)
+    if widening.batch != 1 and any(known_shape(each)[0] == 1 for each in (*scores.product.reads(), values)):
+        return True
+    while node := query.made_by("Div", "Mul", "Transpose", *RESHAPES):
+        query = variable_input(node)
+    return values.is_input and not query.is_input and known_shape(values)[0] != widening.batch
 
 
 def _wider(axes: list[Axis], size: Dim) -> tuple[Axis, ...]:
