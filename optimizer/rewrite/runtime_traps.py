@@ -86,8 +86,10 @@ def _is_integer_inverse(value: Value) -> bool:
 
 
 def _sums_nothing(value: Value) -> bool:
-    product = value.producer
-    return product is not None and product.op == "MatMul" and any(0 in (each.shape or ()) for each in product.reads())
+    product = value.made_by("MatMul")
+    if product is None or not any(0 in (each.shape or ()) for each in product.reads()):
+        return False
+    return any(_before_moves(each)[-1].made_by("DequantizeLinear") for each in product.reads())
 
 
 def _shares_half_of_gelu(effect: Effect) -> bool:
@@ -190,7 +192,11 @@ def _before_moves(value: Value) -> list[Value]:
 
 
 def _is_dequantized_int8(value: Value) -> bool:
-    source = _before_moves(value)[-1].made_by("DequantizeLinear")
+    """Or would be, once onnxruntime has resolved an If."""
+    origin = _before_moves(value)[-1]
+    if choice := origin.made_by("If"):
+        return any(_is_dequantized_int8(body.outputs[choice.outputs.index(origin)]) for body in choice.subgraphs)
+    source = origin.made_by("DequantizeLinear")
     return source is not None and source.input().dtype == TensorProto.INT8
 
 

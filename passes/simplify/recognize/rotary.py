@@ -7,7 +7,7 @@ import numpy as np
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
 from optimizer.graph.traits import RESHAPES
-from optimizer.rewrite import Patch, require, rule
+from optimizer.rewrite import Context, Patch, require, rule
 from passes.simplify.cuts import piece_of
 from passes.simplify.facts import axis_of, permutation
 from passes.simplify.recognize.matching import expanded, require_op, require_private, scaling
@@ -15,7 +15,7 @@ from passes.simplify.recognize.pairs import Pairs, has_equal_pairs, joined, part
 
 
 @rule("Add")
-def rotary_from_rotated_copy(add: Node) -> Patch | None:
+def rotary_from_rotated_copy(add: Node, context: Context[None]) -> Patch | None:
     """x * cos + Concat(-x2, x1) * sin = RotaryEmbedding(x, cos, sin), where x = Concat(x1, x2)"""
     for (x, cos), (turned, sin) in _products(add):
         outer = joined(turned)
@@ -29,12 +29,12 @@ def rotary_from_rotated_copy(add: Node) -> Patch | None:
             is_full = table.shape is not None and table.shape[-1:] == known_shape(x)[-1:]
             is_paired = is_full and has_equal_pairs(table, pairs.is_interleaved)
             require(is_paired, f"'{table.name}' is not known to hold the same angle for both features of a pair")
-        return _rotate(add, pairs, cos, sin)
+        return _rotate(add, pairs, cos, sin, context.is_asked_for)
     return None
 
 
 @rule("Concat", *RESHAPES)
-def rotary_from_rotated_pairs(join: Node) -> Patch | None:
+def rotary_from_rotated_pairs(join: Node, context: Context[None]) -> Patch | None:
     """Concat(x1 * cos - x2 * sin, x2 * cos + x1 * sin) = RotaryEmbedding(x, cos, sin), where x = Concat(x1, x2)"""
     if not join.input().made_by("Sub", "Concat") or not (outer := joined(join.output)):
         return None
@@ -46,7 +46,7 @@ def rotary_from_rotated_pairs(join: Node) -> Patch | None:
         if pairs and pairs.is_interleaved == outer.is_interleaved:
             require_private(*(node.input(index) for node in (sub, add) for index in (0, 1)))
             require_private(outer.first, outer.second, *outer.inner)
-            return _rotate(join, pairs, cos, sin)
+            return _rotate(join, pairs, cos, sin, context.is_asked_for)
     return None
 
 
@@ -106,7 +106,7 @@ def _cut_in_two(head: Value, tail: Value) -> Value | None:
     return first.source if (first.start, first.stop, second.stop) == (0, second.start, second.size) else None
 
 
-def _rotate(root: Node, pairs: Pairs, cos: Value, sin: Value) -> Patch | None:
+def _rotate(root: Node, pairs: Pairs, cos: Value, sin: Value, may_widen: bool) -> Patch | None:
     x, shape = pairs.whole, known_shape(pairs.whole)
     if len(shape) not in (3, 4):
         return None
@@ -120,6 +120,8 @@ def _rotate(root: Node, pairs: Pairs, cos: Value, sin: Value) -> Patch | None:
     widths = (shape[-1:], known_shape(pairs.first)[-1:])
     require(all(known_shape(table)[-1:] in widths for table in (cos, sin)), "it has not one angle for each pair")
     require_op("RotaryEmbedding", x)
+    fits = shape[:-1] == known_shape(root.output)[:-1]
+    require(fits or may_widen, f"widening '{x.name}' to its angles takes more nodes; pass --opset {root.opset}")
     patch = Patch(root)
     for table in {known_shape(table)[:-1]: table for table in (sin, cos)}.values():
         if known_shape(x)[:-1] != known_shape(root.output)[:-1]:  # the op does not broadcast it against the angles

@@ -96,8 +96,25 @@ FLOAT_SCALE = {"s": np.float32(0.25), "z": np.uint8(3), "flat": [-1]}
             13,
             FLOAT_SCALE,
         ),
+        (
+            """g (float[3,4] x) => (y) <bool c = {1}, int8 n = {3}> {
+                d = If(c) <
+                    then_branch = a () => (p) { q = QuantizeLinear(x, s, n) p = DequantizeLinear(q, s, n) },
+                    else_branch = b () => (e) { e = Neg(x) }>
+                i = Max(d) y = Transpose(i)
+            }""",
+            23,
+            FLOAT_SCALE,
+        ),
     ],
-    ids=["integer inverse", "float16 product", "cast product", "quantized float16", "measured output"],
+    ids=[
+        "integer inverse",
+        "float16 product",
+        "cast product",
+        "quantized float16",
+        "measured output",
+        "int8 of a branch",
+    ],
 )
 def test_no_pattern_appears_that_the_runtime_cannot_optimize(text, opset, weights):
     model = parse(text, opset, **weights)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import check, check_refused
+from tests.harness import check, check_refused, rewrite
 from tests.passes.simplify.recognize.spelling import spell
 
 PASS = "recognize-attention"
@@ -101,3 +101,11 @@ def test_angles_and_features_are_broadcast_against_each_other(rows, angles):
     shapes = {"x": (rows[0], 3, rows[1], 8), "f": (angles[0], 1, angles[1], 4)}
     feeds = {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()}
     assert check(model, PASS, feeds=feeds).counts["RotaryEmbedding"] == 1
+
+
+def test_features_are_widened_to_their_angles_only_on_request():
+    model = spell(HALVES + DOUBLED + COPY, 23, x=X, f=["b", 1, "s", 4])
+    outcome = rewrite(model, None)
+    assert "RotaryEmbedding" not in outcome.ops
+    assert any("pass --opset 23" in reason for reason in outcome.reasons)
+    assert "RotaryEmbedding" in rewrite(model, None, opset=23).ops
