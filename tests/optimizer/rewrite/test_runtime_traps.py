@@ -96,25 +96,8 @@ FLOAT_SCALE = {"s": np.float32(0.25), "z": np.uint8(3), "flat": [-1]}
             13,
             FLOAT_SCALE,
         ),
-        (
-            """g (float[3,4] x) => (y) <bool c = {1}, int8 n = {3}> {
-                d = If(c) <
-                    then_branch = a () => (p) { q = QuantizeLinear(x, s, n) p = DequantizeLinear(q, s, n) },
-                    else_branch = b () => (e) { e = Neg(x) }>
-                i = Max(d) y = Transpose(i)
-            }""",
-            23,
-            FLOAT_SCALE,
-        ),
     ],
-    ids=[
-        "integer inverse",
-        "float16 product",
-        "cast product",
-        "quantized float16",
-        "measured output",
-        "int8 of a branch",
-    ],
+    ids=["integer inverse", "float16 product", "cast product", "quantized float16", "measured output"],
 )
 def test_no_pattern_appears_that_the_runtime_cannot_optimize(text, opset, weights):
     model = parse(text, opset, **weights)
@@ -135,3 +118,16 @@ def test_the_input_of_a_pool_whose_size_onnx_misjudges_stays_unknown_to_it(pool)
     )
     feeds = random_feeds(model)
     assert_close(run(model, feeds), run(rewrite(model, None).model, feeds))
+
+
+def test_int8_from_a_branch_that_the_runtime_resolves_is_not_moved():
+    text = """g (float[3,4] x) => (y) <bool c = {1}> {
+        d = If(c) <
+            then_branch = a () => (p) { q = QuantizeLinear(x, s, z) p = DequantizeLinear(q, s, z) },
+            else_branch = b () => (e) { e = Neg(x) }>
+        i = Max(d) y = Transpose(i)
+    }"""
+    model = parse(text, 23, **QUANTIZED)
+    feeds = random_feeds(model)
+    for each in (model, rewrite(model, "remove-no-ops").model):
+        assert_close(run(model, feeds), open_session(each, optimized=True).run(None, feeds))
