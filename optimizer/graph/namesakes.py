@@ -9,7 +9,7 @@ from functools import cache
 from onnx import GraphProto, ValueInfoProto, helper
 
 from optimizer.graph.dim_order import arguments
-from optimizer.graph.dims import Dim, Expr, depends_on_data, from_atom, leaves
+from optimizer.graph.dims import Dim, Expr, depends_on_data, from_atom, leaves, unknown
 from optimizer.graph.from_proto import subgraph_protos
 from optimizer.graph.ir import Graph, Node, Value
 from optimizer.graph.names import Names
@@ -22,31 +22,40 @@ def declared_names(value: Value) -> list[str]:
     return _size_names(info) if info is not None else []
 
 
+def shared_names(graph: Graph) -> dict[str, list[Dim]]:
+    """Each name that the main graph's inputs give to several sizes, with those sizes in order."""
+    groups: dict[str, dict[Dim, None]] = {}
+    for value, info in graph.inputs.items():
+        for axis, name in enumerate(_size_names(info)):
+            # The tensors in a sequence need not even agree with each other.
+            sizes = (unknown(), unknown()) if value.container is not None else (value.shape or ())[axis : axis + 1]
+            groups.setdefault(name, {}).update((size, None) for size in sizes if isinstance(size, Expr))
+    return {name: list(sizes) for name, sizes in groups.items() if name and len(sizes) > 1}
+
+
 def declare_namesakes_apart(graph: Graph, proto: GraphProto) -> None:
     """In `proto`, the written main graph."""
-    groups: dict[str, set[Dim]] = {}
-    for value, info in graph.inputs.items():
-        for name, size in zip(_size_names(info), value.shape or (), strict=False):
-            if name and isinstance(size, Expr):
-                groups.setdefault(name, set()).add(size)
-    if claims := {size: name for name, sizes in groups.items() if len(sizes) > 1 for size in sizes}:
-        _Renaming(graph, claims).declare(graph, proto)
+    if shared := shared_names(graph):
+        _Renaming(graph, shared).declare(graph, proto)
 
 
 def _size_names(info: ValueInfoProto) -> list[str]:
-    return [dim.dim_param for dim in info.type.tensor_type.shape.dim]
+    declared = info.type
+    while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        declared = getattr(declared, kind).elem_type
+    return [dim.dim_param for dim in declared.tensor_type.shape.dim]
 
 
 class _Renaming:
-    def __init__(self, graph: Graph, claims: dict[Dim, str]) -> None:
-        self._claims = claims
-        """The namesakes, each with the name that it shares."""
-        self._shared = set(claims.values())
+    def __init__(self, graph: Graph, shared: dict[str, list[Dim]]) -> None:
+        self._claims = {size: name for name, sizes in shared.items() for size in sizes}
+        self._shared = set(shared)
         self._names = Names()
         for each in graph.graphs():
             for info in (*each.inputs.values(), *each.output_infos, *each.value_infos.values()):
                 self._names.taken.update(_size_names(info))
         self._own_name = cache(self._new_name)
+        self._has_shared_name = cache(lambda value: not self._shared.isdisjoint(declared_names(value)))
 
     def declare(self, graph: Graph, proto: GraphProto) -> None:
         declared = {info.name: info for info in proto.value_info}
@@ -73,7 +82,9 @@ class _Renaming:
         """Only there is a name added. More would let onnxruntime fuse further ops, which is slower on a CPU."""
         if value.shape is None or value.is_output:
             return False
-        is_entry = bool(node.subgraphs) or any(self._shared.intersection(declared_names(each)) for each in node.reads())
+        is_entry = bool(node.subgraphs) or any(
+            each.container is not None or self._has_shared_name(each) for each in node.reads()
+        )
         return is_entry and any(self._sizes(value))
 
     def _sizes(self, value: Value) -> list[str | None]:

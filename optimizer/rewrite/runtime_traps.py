@@ -1,6 +1,7 @@
 """Valid patterns that onnxruntime's own optimizer gets wrong. No rewrite may make more of them than it removes."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 from onnx import TensorProto
 
@@ -98,7 +99,10 @@ def _shares_half_of_gelu(effect: Effect) -> bool:
         product = value.producer
         if product is None or product.op != "Mul" or not any(_holds(factor, 0.5) for factor in product.inputs):
             continue
-        readers = [*value.readers, *(node for node in effect.added if value in node.inputs)]
+        readers = [
+            *{node: None for node, _ in islice(value.uses, _MOST_MOVES)},
+            *(node for node in effect.added if value in node.inputs),
+        ]
         readers += [node for each in effect.redirections if each.new is value for node, _ in each.uses]
         readers = [node for node in readers if node not in effect.dead]
         if len(readers) > 1 and any(node.op == "Mul" and any(map(_is_raised_tanh, node.inputs)) for node in readers):

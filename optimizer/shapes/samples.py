@@ -40,6 +40,8 @@ class SampleFlow:
         """Of each value that is computed from the samples: the axis along which they follow each other, if known."""
         self._sampled = set(self._axis)
         """Those among them that are more than a copy for each sample."""
+        self._from_floats = {value for value in self._axis if value.dtype not in INTEGER_RANGES}
+        """Those that are floats, or are computed from such."""
         self._counts: set[Value] = set()
         """The values that are computed from the number of samples alone."""
         self._suspects: dict[Node, None] = {}
@@ -79,13 +81,20 @@ class SampleFlow:
             if is_pick and not folded_only and _lacks_batch(node.output) and _lacks_batch(self._outputs[output]):
                 return f"the {node.op} node '{node.label}' keeps only some of the samples"
             for value in self._combined(node):
-                if value.dtype in INTEGER_RANGES and self._outputs[output] not in node.outputs:
+                is_length = value.dtype in INTEGER_RANGES and value not in self._from_floats
+                if is_length and self._outputs[output] not in node.outputs:
                     continue  # such as the longest of the lengths, which may only decide on padding
                 if folding and self._is_folded(value):
                     return f"{folding}, and the {node.op} node '{node.label}' then works across them"
                 if not folded_only:
                     return f"the {node.op} node '{node.label}' works across the samples"
+            if not folded_only and self._loses_batch(node):
+                return f"the {node.op} node '{node.label}' gives one result for all the samples"
         return folding if self._is_folded(self._outputs[output]) else None
+
+    def _loses_batch(self, node: Node) -> bool:
+        has_batch = any(value in self._from_floats and _marked_axis(value) is not None for value in node.reads())
+        return has_batch and all(value in self._sampled and _lacks_batch(value) for value in node.outputs)
 
     def _follow(self, node: Node) -> None:
         reads = node.reads()
@@ -101,6 +110,7 @@ class SampleFlow:
                 # In a longer axis they might be interleaved.
                 axes = [axis if self._is_bare(value, axis) else None for value, axis in zip(outputs, axes, strict=True)]
             self._sampled.update(() if self._sampled.isdisjoint(reads) else outputs)
+            self._from_floats.update(() if self._from_floats.isdisjoint(reads) else outputs)
             self._axis.update(zip(outputs, axes, strict=True))
         elif is_counted or is_sized or any(value in self._axis for value in reads):
             picks = node.op in ("Gather", "Shape", "Slice")

@@ -128,8 +128,7 @@ def with_modes(model, runs):
 
     session, tolerance = cache(lambda mode: harness.open_session(model, *mode)), _tolerance(model)
     usual = [Mode(optimized=True, shares_buffers=True)]
-    # onnxruntime's float32 copies of float16 tensors take their names from the inputs, whatever the model declares.
-    unequal = [Mode(optimized=True)] if _has_float16(model) else [*usual, Mode(shares_buffers=True)]
+    unequal = [*usual, Mode(shares_buffers=True)]
     tried = [unequal if run.kind == "unequal" else usual for run in runs]
     return [
         run._replace(modes={Mode(), *(mode for mode in modes if holds(run, mode))})

@@ -36,6 +36,7 @@ def _check(runner: Runner) -> str:
         if sizes := _check_batch(runner, batch):
             listed = ", ".join(map(str, sizes))
             findings.append(f"a batch of {listed} on {batch.axes[0]} equals the original's samples")
+    refuse_mixed_batches(edit)  # runs that agree may have stayed below the threshold at which the samples mix
     for family in edit.freed_families():
         name, index = family[0].place
         if all(shapes[name][index] == family[0].old for shapes in runner.edited_runs):

@@ -13,7 +13,6 @@ FOLD_SHAPES = Pass(
     ),
     rules=[
         disputes.state_disputed_size,
-        namesakes.sum_namesakes,
         arguments.fold_known_sizes,
         arguments.constant_reshape_target,
         arguments.constant_expand_target,
@@ -23,5 +22,6 @@ FOLD_SHAPES = Pass(
         grids.slice_instead_of_index_grid,
         sharing.recompute_sizes,
         sharing.measure_earliest_tensor,
+        namesakes.part_namesakes,
     ],
 )

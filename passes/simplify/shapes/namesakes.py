@@ -1,37 +1,77 @@
-"""Sums that onnxruntime fuses into an op that does not broadcast, because their operands' sizes have one name.
+"""Inputs and outputs whose sizes share a name with others, and that onnxruntime would mistake for equal in size.
 
-Inner tensors are declared with other names. Inputs and outputs have to keep theirs.
+They have to keep their names. The result of a Reshape that changes nothing can be declared with true ones.
 """
 
-from optimizer.graph import Node, Value
-from optimizer.graph.namesakes import declared_names
-from optimizer.rewrite import Patch, rule
-from passes.simplify.facts import FLOATS
+from collections.abc import Iterator
+
+from onnx import TensorProto
+
+from optimizer.graph import Graph, Node, Value
+from optimizer.graph.functions import callee_key, function_key
+from optimizer.graph.ir import SINK
+from optimizer.graph.namesakes import declared_names, shared_names
+from optimizer.graph.traits import RESHAPES
+from optimizer.rewrite import ANY_FEATURE, Context, Patch, graph_rule
+from passes.simplify.facts import has_common_type
+
+_ROLE = "gives its sizes names of their own"
+_MOST_DECLARATIONS = 8
+"""The result of each reader needs one, so past this many the Reshape takes less room."""
+_KEEP_FLOAT16 = RESHAPES | {"Concat", "Expand", "Gather", "Slice", "Split", "Transpose"}
 
 
-@rule("Add")
-def sum_namesakes(add: Node) -> Patch | None:
-    """a + b = Sum(a, b), which onnxruntime leaves alone, where only their names say that the two have one shape."""
-    left, right = add.input(0), add.input(1)
-    if left.shape == right.shape or left.rank != right.rank or left.dtype not in FLOATS or add.opset < 8:
-        return None
-    if not (_becomes_a_bias(left, right) or _becomes_a_bias(right, left) or _becomes_a_skip(add)):
-        return None
-    patch = Patch(add)
-    return patch.replace(add.output, patch.op("Sum", left, right, name=add.name))
+@graph_rule
+def part_namesakes(graph: Graph, context: Context[None]) -> Iterator[Patch]:
+    """x = Reshape(x, its own shape), for the readers that onnxruntime would otherwise get wrong after a rewrite."""
+    model = graph.model
+    if graph.owner is not None or not model.changed or model.opset < 5 or not (shared := shared_names(graph)):
+        return
+    functions = set(map(function_key, model.header.functions))
+
+    def misleads(reader: Node) -> bool:
+        add = reader.output.only_reader if reader.op == "MatMul" else reader
+        return callee_key(reader.proto) in functions or (add is not None and add.op == "Add" and _is_fused_by_name(add))
+
+    for port in dict.fromkeys((*graph.inputs, *graph.outputs)):
+        sizes = zip(declared_names(port), port.shape or (), strict=False)
+        are_first = [size == shared[name][0] for name, size in sizes if name in shared]
+        if not are_first or not has_common_type(port):
+            continue
+        uses = [use for use in port.uses if use[0].op not in (SINK, "Shape", "Size") and use[0].mark != _ROLE]
+        if len(uses) <= _MOST_DECLARATIONS:
+            uses = [
+                use for use in uses if _copies_to_float32(use[0], port) or (not all(are_first) and misleads(use[0]))
+            ]
+        if uses:
+            yield _parted(port, uses)
 
 
-def _becomes_a_bias(product: Value, other: Value) -> bool:
-    """Of a Gemm."""
-    matmul = product.made_by("MatMul")
-    if matmul is None or product.rank != 2 or product.only_reader is None:
+def _parted(port: Value, uses: list[tuple[Node, int]]) -> Patch:
+    patch = Patch(port.graph, f"'{port.name}'")
+    copy = next((node.output for node in port.readers if node.mark == _ROLE), None)
+    if copy is None:
+        copy = patch.op("Reshape", port, shape=[0] * (port.rank or 0), name=f"{port.name}@Reshape")
+        patch.mark(copy, _ROLE)
+    for node, index in uses:
+        patch.rewire(node, index, copy)
+    return patch.allow(ANY_FEATURE)
+
+
+def _copies_to_float32(node: Node, port: Value) -> bool:
+    """Such copies take their names from the inputs, whatever is declared for the float16 tensors they stand for."""
+    if not port.is_input or TensorProto.FLOAT16 not in (port.dtype, *(value.dtype for value in node.outputs)):
         return False
-    rows, columns = declared_names(matmul.input(0))[:1], declared_names(matmul.input(1))[1:]
-    return any(name and [name] == given for name, given in zip(declared_names(other), (rows, columns), strict=False))
+    if node.op in _KEEP_FLOAT16:
+        return not node.output.is_output and any(x.producer and x.dtype == TensorProto.FLOAT16 for x in node.reads())
+    return "::" not in node.op and node.op != "Attention"
 
 
-def _becomes_a_skip(add: Node) -> bool:
-    """Of a SkipLayerNormalization."""
-    left, right = map(declared_names, add.reads())
+def _is_fused_by_name(add: Node) -> bool:
+    """Into a Gemm or a SkipLayerNormalization, neither of which broadcasts as an Add does."""
+    products = [value.made_by("MatMul") if value.rank == 2 else None for value in add.reads()]
+    sides = [product.reads() if product else [value] for product, value in zip(products, add.reads(), strict=True)]
+    left, right = ({name for value in side for name in declared_names(value) if name} for side in sides)
     is_normalized = any(reader.op in ("LayerNormalization", "ReduceMean") for reader in add.output.readers)
-    return is_normalized and len(left) == 3 and any(left) and left == right
+    is_fused = any(products) or (is_normalized and add.input(0).rank == add.input(1).rank == 3)
+    return is_fused and add.input(0).shape != add.input(1).shape and not left.isdisjoint(right)

@@ -59,8 +59,8 @@ def test_a_sum_before_a_normalization_still_broadcasts(first, shape):
     assert_runs_as_users_run_it(before, arrays(a=shape, b=(2, 3, 4)))
 
 
-@pytest.mark.parametrize(("other", "ops"), [("n,s,4", ["Sum"]), ("m,s,4", ["Add"]), ("4", ["Add"])])
-def test_only_a_sum_of_namesakes_changes_its_op(other, ops):
+@pytest.mark.parametrize(("other", "ops"), [("n,s,4", ["Reshape", "Add"]), ("m,t,4", ["Add"]), ("4", ["Add"])])
+def test_only_a_namesake_is_read_through_a_reshape(other, ops):
     before = parse(
         f"""g (float[n,s,4] a, float[{other}] b) => (float[n,s,4] y) {{
             i = Identity(a) s = Add(i, b) y = LayerNormalization(s, w, w)
@@ -69,6 +69,50 @@ def test_only_a_sum_of_namesakes_changes_its_op(other, ops):
     )
     feeds = arrays(a=(2, 3, 4), b=(2, 3, 4)[-len(other.split(",")) :])
     check(before, None, [*ops, "LayerNormalization"], feeds=feeds)
+
+
+def test_a_vector_is_not_taken_for_the_bias_of_a_product():
+    before = parse(
+        """g (float[3,4] a, float[4,n] v, float[n] b) => (float[3,n] y) {
+            s = Shape(v) r = Reshape(v, s) m = MatMul(a, r) y = Add(m, b)
+        }"""
+    )
+    assert_runs_as_users_run_it(before, arrays(a=(3, 4), v=(4, 1), b=(5,)))
+
+
+@pytest.mark.parametrize("shapes", [((1, 3, 4), (2, 3, 4)), ((2, 3, 4), (2, 1, 4))])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Mul(r, r) s = Add(a, t) l = LayerNormalization(s, w, w) y = Add(l, l)",
+        "m = Sin(a) c = Cos(m) s = Add(r, c) t = Tanh(s) y = Sin(t)",
+    ],
+)
+def test_the_float32_copies_of_float16_tensors_get_no_shared_name(body, shapes):
+    text = f"g (float16[n,s,4] a, float16[n,s,4] b) => (float16[n,s,4] y) {{ r = Reshape(b, same) {body} }}"
+    feeds = {name: array.astype(np.float16) for name, array in arrays(a=shapes[0], b=shapes[1]).items()}
+    assert_runs_as_users_run_it(parse(text, same=[0, -1, 4], w=np.float16([1, 2, 3, 4])), feeds)
+
+
+@pytest.mark.parametrize(("kind", "taken"), [("seq", "SequenceAt(a, first)"), ("optional", "OptionalGetElement(a)")])
+def test_a_name_inside_a_container_counts(kind, taken):
+    before = parse(
+        f"""g ({kind}(float[n,s,4]) a, float[n,s,4] b) => (float[n,s,4] y) {{
+            x = {taken} p = Sin(x) q = ReduceSum(p, one) r = Reshape(b, same) c = Add(r, q) e = Cos(c) y = Sin(e)
+        }}""",
+        first=np.int64(0),
+        one=[1],
+        same=[0, -1, 4],
+    )
+    feeds = arrays(a=(2, 3, 4), b=(2, 5, 4))
+    assert_runs_as_users_run_it(before, feeds | {"a": [feeds["a"]]} if kind == "seq" else feeds)
+
+
+def test_many_readers_do_not_each_get_a_declaration():
+    chain = " ".join(f"m{i} = Mul(a, t{i}) t{i + 1} = Sin(m{i})" for i in range(100))
+    before = parse(f"g (float[n,4] a, float[n,4] b) => (float[n,4] t100) {{ t0 = Identity(b) {chain} }}")
+    assert len(rewrite(before, None).model.graph.value_info) < 4
+    assert_runs_as_users_run_it(before, arrays(a=(1, 4), b=(3, 4)))
 
 
 def test_sizes_that_are_proven_equal_keep_their_name():

@@ -23,6 +23,8 @@ CONSTANTS = {
     "rows": np.int64([-1, 4]),
     "steps": np.int64([-1, 1, 4]),
     "first": np.int64(0),
+    "many": np.int64([16]),
+    "far": np.float32(1e6),
 }
 LSTM = "LSTM <hidden_size = 3>"
 FOLDED = "m = MatMul(x, w) r = Reshape(m, row) y = Softmax <axis = 1> (r)"
@@ -66,6 +68,17 @@ def test_samples_that_a_reshape_folds_together_are_refused(shape, verify, tmp_pa
         ("float[1,4] x", "float[4] y", "y = Gather(x, first)", "n,4", "Gather node 'y' keeps only some"),
         ("float[1,4] x", "float y", "y = ReduceMean <keepdims = 0> (x)", "n,4", "ReduceMean node 'y'"),
         ("float[1,4] x", "float[1,4] y", "m = ReduceMax(x) y = Div(x, m)", "3,4", "ReduceMax node 'm'"),
+        ("float[1,4] x", "float[1,4] y", "m = ReduceL2(x) d = Max(m, far) y = Div(x, d)", "n,4", "ReduceL2 node 'm'"),
+        (
+            *("float[1,4] x", "float[1,4] y"),
+            *('m = Einsum <equation = "ab->"> (x) d = Max(m, far) y = Div(x, d)', "n,4", "Einsum node 'm'"),
+        ),
+        (
+            *("float[1,4] x", "float[1,4] y"),
+            "n = IsNaN(x) i = Cast <to = 7> (n) s = ReduceSum(i) b = Cast <to = 9> (s) y = Where(b, far, x)",
+            *("n,4", "ReduceSum node 's'"),
+        ),
+        ("float[1,4] x", "float[1,4] y", "y = Slice(x, zero, many)", "n,4", "Slice node 'y' keeps only some"),
         ("float[1,4] x", "uint8[1,4] y", "y, s, z = DynamicQuantizeLinear(x)", "n,4", "DynamicQuantizeLinear"),
         ("float[2,4] x", "float[2,4] y", "r = Reshape(x, two_rows) y = Softmax(r)", "4,4", "groups of 2: .* 'r'"),
         ("float[2,4] x", "float[2,4] y", "y = Softmax <axis = 0> (x)", "batch,4", "Softmax node 'y'"),
@@ -86,7 +99,6 @@ def test_what_shapes_show_is_refused(inputs, outputs, body, shapes, cause, verif
 @pytest.mark.parametrize(
     ("inputs", "outputs", "body", "shapes", "cause"),
     [
-        ("float[1,4] x", "float[4] y", 'y = Einsum <equation = "ab->b"> (x)', "n,4", "one result for all.* node 'y'"),
         ("float[1,1,4] x", "int64[1,1,2] y", "p, y = MaxPool <kernel_shape = [3]> (x)", "n,1,4", "MaxPool node"),
         ("float[1,4] x", "float[1,4] y", "f = Slice(x, zero, one) y = Add(x, f)", "n,4", "Slice node 'f'"),
         ("float[1,4] x", "float[1,4] y", "t = Transpose(x) r = Reshape(t, rows) y = Relu(r)", "n,4", "node 'r'"),
