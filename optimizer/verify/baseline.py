@@ -41,12 +41,14 @@ class Baseline:
         self.prober = Prober(model, self.nodes, settings, rival)
         self.seeds = Seeds(original.proto, settings.seed)
         self.runtime = Runtime(settings.timeout, settings.custom_op_libraries, any_opset=True)
+        self._is_rewritten = rival is None
         self.loads = False
         self.partial: list[Probe] = []
         """If custom ops lack kernels: the inputs on which the rest of the original ran. Then there are no `runs`."""
         self.piecewise: Piecewise | None = None
         self.original = self.seeds.stamped(original)
-        self._session = self._session_for(self.original)
+        # Loading again half way, to do without reuse, would restart the random draws.
+        self._session = Session(self.runtime, self.original, not (self.seeds.are_needed and self.prober.axes.shared))
         self._has_answered, self._has_finished = threading.Event(), threading.Event()
         self.search = RunSearch(
             self._session, self.prober, settings.timeout, self.seeds.are_needed, self._has_answered.set
@@ -160,7 +162,8 @@ class Baseline:
     def try_model(self, model: Skeleton) -> list[Trial]:
         """Run a model that has its seeds on the inputs of each run. Stops at an error."""
         trials: list[Trial] = []
-        session = self._session_for(model) if self.loads or not self.runs else self._in_pieces(model, False)
+        whole = Session(self.runtime, model, self._session.reuses_buffers, must_reuse=self._is_rewritten)
+        session = whole if self.loads or not self.runs else self._in_pieces(model, False)
         for run in self.runs:
             try:
                 outputs = session.run(run.probe)
@@ -247,10 +250,6 @@ class Baseline:
 
     def _in_pieces(self, model: Skeleton, may_make_up: bool) -> Piecewise:
         return Piecewise(self.runtime, model, self.seeds, self.prober, may_make_up)
-
-    def _session_for(self, model: Skeleton) -> Session:
-        # Loading again half way, to do without reuse, would restart the random draws.
-        return Session(self.runtime, model, reuses_buffers=not (self.seeds.are_needed and self.prober.axes.shared))
 
 
 def _symbol_sizes(model: Model, probe: Probe) -> dict[str, int]:

@@ -8,15 +8,19 @@ from optimizer.verify.probes import Probe
 
 
 class Session:
-    def __init__(self, runtime: Runtime, model: Skeleton, reuses_buffers: bool = True) -> None:
+    def __init__(
+        self, runtime: Runtime, model: Skeleton, reuses_buffers: bool = True, must_reuse: bool = False
+    ) -> None:
+        """`must_reuse` is for a model that has to run as another one did."""
         self._runtime = runtime
         self._model = model
-        self._reuses_buffers = reuses_buffers
+        self.reuses_buffers = reuses_buffers
+        self._must_reuse = must_reuse
         self._is_open = False
 
     def open(self) -> None:
         """Load the model, in place of whatever the runtime holds. Random ops start their draws afresh."""
-        self._runtime.load(self._model, self._reuses_buffers)
+        self._runtime.load(self._model, self.reuses_buffers)
         self._is_open = True
 
     def run(self, probe: Probe, patience: float = 1.0) -> dict[str, Any]:
@@ -29,8 +33,8 @@ class Session:
             raise
         except BufferReuseError:
             # onnxruntime trusts the names, so whether it fails here is the luck of its memory plan.
-            if not (probe.is_unequal and self._reuses_buffers):
+            if self._must_reuse or not (probe.is_unequal and self.reuses_buffers):
                 raise
-            self._reuses_buffers = self._is_open = False
+            self.reuses_buffers = self._is_open = False
             return self.run(probe, patience)
         return dict(zip((info.name for info in self._model.proto.graph.output), outputs, strict=True))
