@@ -12,6 +12,7 @@ from optimizer.graph.ir import SINK
 from optimizer.graph.traits import POOLS
 from optimizer.rewrite.effect import MEASURES, Effect
 from optimizer.shapes.elements import INTEGER_RANGES
+from optimizer.shapes.floors import are_positive
 
 STATES_SIZE = "states a size that onnx infers wrongly"
 """The mark of a Reshape that has to stay the only reader of its input."""
@@ -43,13 +44,15 @@ def _distant_trap(effect: Effect) -> str | None:
 def _trap_of_readers(effect: Effect) -> str | None:
     """Some patterns hold only for a value with one reader, and some only for one with more."""
     model = effect.patch.graph.model
-    may_hold = model.has_marks or model.is_quantized or _has_integer_inverse(model)
+    may_hold = model.has_marks or model.is_quantized or _has_guarded_value(model)
     for value, change in effect.use_changes.items() if may_hold else ():
         if value.producer is None:
             continue
         is_left_alone = len(value.uses) + change == 1
         if is_left_alone and _is_integer_inverse(value):
             return "it turns 1 / x * y into y / x for integers too"
+        if is_left_alone and change < 0 and _fills_a_pool(value):
+            return "it merges a Pad into a pool, which then refuses an empty image"
         if model.has_marks and change > 0 and has_disputed_size(value):
             return "it mistakes the size of the operand"
         if model.is_quantized and change < 0:
@@ -74,11 +77,21 @@ def _new_pattern(effect: Effect) -> str | None:
     return made[0] if len(made) > len(gone) else None
 
 
-def _has_integer_inverse(model: Model) -> bool:
-    if _has_integer_inverse not in model.analyses:
-        quotients = (node.output for node in model.graph.walk() if node.op == "Div" and node.outputs)
-        model.analyses[_has_integer_inverse] = any(map(_is_integer_inverse, quotients))
-    return bool(model.analyses[_has_integer_inverse])
+def _has_guarded_value(model: Model) -> bool:
+    """Whether a second reader is all that keeps some value from being fused. Few models need the closer look."""
+    if _has_guarded_value not in model.analyses:
+        values = [node.output for node in model.graph.walk() if node.op in ("Div", "Pad") and node.outputs]
+        guarded = (_is_integer_inverse(each) or (len(each.uses) > 1 and _fills_a_pool(each)) for each in values)
+        model.analyses[_has_guarded_value] = any(guarded)
+    return bool(model.analyses[_has_guarded_value])
+
+
+def _fills_a_pool(value: Value) -> bool:
+    """Whether it is padding that may be all that a pool gets to read."""
+    pad = value.made_by("Pad")
+    if pad is None or are_positive(pad.graph, (pad.input().shape or ())[2:]):
+        return False
+    return any(reader.op in POOLS for reader, _ in islice(value.uses, _MOST_MOVES))
 
 
 def _is_integer_inverse(value: Value) -> bool:

@@ -61,7 +61,7 @@ def _positions(node: Node, window: Window, size: Dim) -> Dim:
     if node.op not in POOLS or window.ceil_mode or window.stride == 1 or shortfall <= 0:
         return window.output_size(size)
     # Where the input is smaller than the window, onnxruntime's pools round the count towards zero.
-    if shortfall < window.stride:
+    if shortfall < window.stride and size != 0:
         counts = [window.output_size(each) for each in arguments("max", size)]
         return reduce(partial(larger, node.graph), counts, cast("Dim", 1))
     steps = truncated_quotient(node.graph, size - shortfall - 1, window.stride)

@@ -131,3 +131,12 @@ def test_int8_from_a_branch_that_the_runtime_resolves_is_not_moved():
     feeds = random_feeds(model)
     for each in (model, rewrite(model, "remove-no-ops").model):
         assert_close(run(model, feeds), open_session(each, optimized=True).run(None, feeds))
+
+
+def test_a_pad_that_may_be_all_of_an_image_keeps_its_second_reader():
+    text = """g (float[1,1,n] x) => (y, u) {
+        p = Pad(x, pads) y = AveragePool<kernel_shape=[2]>(p) a = AveragePool<kernel_shape=[2]>(p) u = Neg(a)
+    }"""
+    model, feeds = parse(text, pads=[0, 0, 1, 0, 0, 1]), {"x": np.zeros((1, 1, 0), np.float32)}
+    for each in (model, rewrite(model, None).model):
+        assert_close(run(model, feeds), open_session(each, optimized=True).run(None, feeds))

@@ -6,7 +6,7 @@ from optimizer.graph.dim_order import maximum, minimum
 from optimizer.graph.dims import depends_on_data, origins, symbol
 from optimizer.io.load import load_model
 from optimizer.shapes import find_contradiction, infer_node
-from tests.harness import parse, random_feeds
+from tests.harness import parse, random_feeds, run
 from tests.optimizer.shapes.soundness import assert_sound
 
 n, m = symbol("n"), symbol("m")
@@ -201,3 +201,8 @@ def test_classical_ops_that_onnx_gives_no_shape(op, width):
     y = inferred(text)["y"]
     assert (y.dtype, y.shape) == (TensorProto.FLOAT, (n, width))
     assert_sound(parse(text), random_feeds(parse(text)))
+
+
+def test_a_pool_of_nothing_in_an_empty_batch():
+    model = parse("g (float[0,2,0] x) => (y) { y = AveragePool<kernel_shape=[3], pads=[1,0], strides=[2]>(x) }")
+    assert load_model(model).graph.outputs[0].shape == run(model, random_feeds(model))[0].shape == (0, 2, 0)
