@@ -5,6 +5,7 @@ python -m benchmarks.peers CORPUS [MODEL...]. The outputs stay in CORPUS/results
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -58,6 +59,7 @@ def _run(model: Path, tools: Sequence[str]) -> dict[str, Measurement]:
             if sum(run.seconds for run in runs[tool]) < _REPEAT_UNDER_SECONDS:
                 output_of(tool, model).parent.mkdir(parents=True, exist_ok=True)
                 output_of(tool, model).unlink(missing_ok=True)
+                os.sync()  # nor may one tool wait for the disk to take what another left in the cache
                 runs[tool].append(measure(_command(tool, model)))
     return {tool: min(measurements) for tool, measurements in runs.items()}
 

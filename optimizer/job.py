@@ -102,6 +102,7 @@ class Job:
 
         if model_file:
             self._progress("writing")
+            model_file.is_read_next = verifier is not None
             model_file.write_model(skeleton)
         if verifier:
             self._progress("verifying")

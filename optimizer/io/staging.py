@@ -22,6 +22,7 @@ from optimizer.io.layout import write_pieces
 from optimizer.io.wire import Piece, total_length
 
 _STRIDE_BYTES = 1 << 20
+_STRIDES_PER_RELEASE = 8
 _MOUNTS = Path("/proc/self/mounts")
 
 
@@ -31,6 +32,8 @@ class Staging:
     def __init__(self, destination: Path) -> None:
         self.destination = destination
         self.warnings: list[str] = []
+        self.is_read_next = False
+        """Whether a large file should stay in the system's cache."""
 
     def __enter__(self) -> Self:
         destination = self.destination
@@ -86,7 +89,7 @@ class Staging:
         mode = creation_mode(sources)
         with self._explaining_errors(), open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             if hasattr(os, "posix_fallocate") and total_length(pieces) > _STRIDE_BYTES:
-                _write_large(pieces, file.fileno())
+                _write_large(pieces, file.fileno(), self.is_read_next)
             else:
                 write_pieces(pieces, file)
             file.flush()
@@ -142,7 +145,7 @@ def _require_replaceable(path: Path) -> None:
             raise OSError(errno.EBUSY, "the file is a mount point, which cannot be replaced; mount its folder instead")
 
 
-def _write_large(pieces: list[Piece], descriptor: int) -> None:
+def _write_large(pieces: list[Piece], descriptor: int, stays_cached: bool) -> None:
     """Reserving the space saves a quarter of the time, and so does reading one stride while another is written."""
     with suppress(OSError):  # writing reports a full disk just as well
         os.posix_fallocate(descriptor, 0, total_length(pieces))
@@ -153,7 +156,8 @@ def _write_large(pieces: list[Piece], descriptor: int) -> None:
         try:
             for index, parts in pending:
                 if not failures:
-                    _write_stride(descriptor, index * _STRIDE_BYTES, parts)
+                    end = _write_stride(descriptor, start := index * _STRIDE_BYTES, parts)
+                    _send_to_disk(descriptor, start if stays_cached or index % _STRIDES_PER_RELEASE else 0, end)
         except BaseException as error:
             failures.append(error)
 
@@ -181,13 +185,18 @@ def _strides(pieces: list[Piece]) -> list[list[Blob]]:
     return strides
 
 
-def _write_stride(descriptor: int, start: int, parts: list[Blob]) -> None:
+def _write_stride(descriptor: int, start: int, parts: list[Blob]) -> int:
     rest, offset = memoryview(parts[0].read() if len(parts) == 1 else b"".join(part.read() for part in parts)), start
     while rest:
         written = os.pwrite(descriptor, rest, offset)
         offset, rest = offset + written, rest[written:]
-    with suppress(OSError):  # this starts the way to the disk, which halves the final sync; the pages stay cached
-        os.posix_fadvise(descriptor, start, offset - start, os.POSIX_FADV_DONTNEED)
+    return offset
+
+
+def _send_to_disk(descriptor: int, start: int, end: int) -> None:
+    """Starting early halves the final sync. Pages that have arrived are freed, and reusing them beats new ones."""
+    with suppress(OSError):
+        os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager
