@@ -11,8 +11,9 @@ from optimizer.graph.downstream import Reach
 from optimizer.graph.ir import SINK
 from optimizer.graph.traits import POOLS
 from optimizer.rewrite.effect import MEASURES, Effect
-from optimizer.shapes.elements import INTEGER_RANGES
+from optimizer.shapes.elements import INTEGER_RANGES, numbers
 from optimizer.shapes.floors import are_positive
+from optimizer.shapes.indexing import OPEN_ENDS
 
 STATES_SIZE = "states a size that onnx infers wrongly"
 """The mark of a Reshape that has to stay the only reader of its input."""
@@ -36,8 +37,8 @@ def _distant_trap(effect: Effect) -> str | None:
     for old, new, _ in effect.redirections:
         if _has_zero(new) and _is_measured(old) and _EMPTY_RESHAPES.observer(old):
             return _BAD_TARGET
-        if _hides_sizes(old) and (pool := _MISJUDGED_POOLS.observer(old)):
-            return f"it would learn the input size of '{pool.label}', and infers another result than it computes"
+        if (node := _misjudged_node(old.graph.model)) and _hides_sizes(old):
+            return f"it would learn more sizes, and infers another one for '{node.label}' than it computes"
     return None
 
 
@@ -228,21 +229,28 @@ _EMPTY_RESHAPES = Reach(
 )
 
 
-def _is_misjudged_pool(node: Node, _: int) -> bool:
-    """Its kernel leaves the dilation out of the padding. Other runtimes do not, so no size can be stated for all."""
-    attributes = node.attrs if node.op in POOLS else {}
-    return str(attributes.get("auto_pad")).startswith("SAME") and max(attributes.get("dilations") or (1,)) > 1
+def _misjudged_node(model: Model) -> Node | None:
+    if _misjudged_node not in model.analyses:
+        nodes = (node for node in model.graph.walk() if node.op == "Slice" or node.op in POOLS)
+        model.analyses[_misjudged_node] = next(filter(_is_misjudged, nodes), None)
+    found: Node | None = model.analyses[_misjudged_node]
+    return found
 
 
-_MISJUDGED_POOLS = Reach(frozenset(POOLS), _is_misjudged_pool, lambda node, _: True)
+def _is_misjudged(node: Node) -> bool:
+    """Whether onnxruntime infers one size and computes another. Other runtimes follow the first, so none is stated."""
+    if node.op in POOLS:  # the kernel leaves the dilation out of the padding
+        return str(node.attrs.get("auto_pad")).startswith("SAME") and max(node.attrs.get("dilations") or (1,)) > 1
+    ends, steps = (value and numbers(value) for value in map(node.optional_input, (2, 4)))
+    return any(step < 0 and end in OPEN_ENDS for end, step in zip(ends or (), steps or (), strict=False))
 
 
 def _hides_sizes(value: Value) -> bool:
-    """Whether it comes from computed sizes, which onnx's inference does not follow."""
+    """Whether it comes from computed sizes, a subgraph or a sequence, which onnx's inference may not see through."""
     node = value.producer
     if node is None or value.const is not None:
         return False
-    return value.data is not None or bool(node.subgraphs) or any(x and x.data is not None for x in node.inputs)
+    return bool(node.subgraphs) or any(x.data is not None or x.container is not None for x in (value, *node.reads()))
 
 
 def _is_measured(value: Value) -> bool:

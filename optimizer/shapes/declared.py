@@ -94,6 +94,9 @@ def ask_onnx(node: Node) -> list[Facts] | None:
         )
     except (shape_inference.InferenceError, checker.ValidationError):
         return [Facts()] * len(node.outputs)
+    if op == "SplitToSequence" and node.optional_input(1) and not node.attr("keepdims"):
+        # onnxruntime drops the axis, which the standard says to keep once sizes are given.
+        return [without_sizes(inferred[name]) if name in inferred else Facts() for name in proto.output]
     dims = {name: dim for dim, name in (names or {}).items()}
 
     def size_of(axis: int, dim: TensorShapeProto.Dimension) -> Dim:

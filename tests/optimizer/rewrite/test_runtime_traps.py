@@ -140,3 +140,13 @@ def test_a_pad_that_may_be_all_of_an_image_keeps_its_second_reader():
     model, feeds = parse(text, pads=[0, 0, 1, 0, 0, 1]), {"x": np.zeros((1, 1, 0), np.float32)}
     for each in (model, rewrite(model, None).model):
         assert_close(run(model, feeds), open_session(each, optimized=True).run(None, feeds))
+
+
+def test_the_size_of_a_slice_that_onnx_misjudges_stays_hidden():
+    text = """g (float[2,4] x) => (y) {
+        r = Slice(x, one, last, one, back) q = SplitToSequence<keepdims=0>(r) j = ConcatFromSequence<axis=0>(q)
+        y = Add(j, c)
+    }"""
+    model = parse(text, one=[1], last=[2**63 - 1], back=[-1], c=(4,))
+    feeds = random_feeds(model)
+    assert_close(run(model, feeds), run(rewrite(model, None).model, feeds))

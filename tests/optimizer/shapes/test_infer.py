@@ -206,3 +206,10 @@ def test_classical_ops_that_onnx_gives_no_shape(op, width):
 def test_a_pool_of_nothing_in_an_empty_batch():
     model = parse("g (float[0,2,0] x) => (y) { y = AveragePool<kernel_shape=[3], pads=[1,0], strides=[2]>(x) }")
     assert load_model(model).graph.outputs[0].shape == run(model, random_feeds(model))[0].shape == (0, 2, 0)
+
+
+def test_no_rank_is_assumed_where_runtimes_disagree_on_the_pieces_of_a_sequence():
+    text = "g (float[1,3] x) => (y) { q = SplitToSequence<keepdims=0>(x, one) y = SequenceAt(q, zero) }"
+    model = parse(text, one=np.int64(1), zero=np.int64(0))
+    assert run(model, random_feeds(model))[0].shape == (3,)
+    assert load_model(model).graph.outputs[0].shape is None
