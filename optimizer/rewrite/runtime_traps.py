@@ -74,6 +74,8 @@ def _new_pattern(effect: Effect) -> str | None:
     made = _traps([*_uses(effect.added), *((node, index, each.new) for node, index, each in redirected)])
     if not made:
         return None
+    if _QUANTIZED_OUTPUT in made:  # a longer chain of moves may have been safe, since it merges Transposes first
+        return _QUANTIZED_OUTPUT
     gone = _traps([*_uses(effect.dead), *((node, index, each.old) for node, index, each in redirected)])
     return made[0] if len(made) > len(gone) else None
 

@@ -7,6 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from optimizer.graph.from_proto import subgraph_protos
+from optimizer.shapes.elements import INTEGER_RANGES
 from tests import harness
 
 _EDGE = 3e38
@@ -66,6 +67,8 @@ def _suspects(node, op, must_be_finite):
             yield op("Less", op("Cast", op("Shape", node.input[0]), to=TensorProto.FLOAT), [0, 0, *least])
         case "Clip":  # it makes the largest number of infinity, and sums of those overflow or not by their order
             yield op("Greater", size(), _EDGE)
+        case "Cast" if any(each.name == "to" and each.i in INTEGER_RANGES for each in node.attribute):
+            yield op("Not", op("Less", op("Abs", operand()), _EDGE))  # ONNX does not say which integer infinity is
         case "Reciprocal":  # of a subnormal number
             yield op("And", op("Greater", size(), _EDGE), op("Cast", node.input[0], to=TensorProto.BOOL))
     if must_be_finite and node.op_type in _MAY_LEAVE_THE_RANGE:

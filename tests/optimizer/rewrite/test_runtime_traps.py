@@ -24,14 +24,19 @@ def test_results_run_with_the_runtimes_optimizations(program, shape):
 
 
 @pytest.mark.parametrize(
-    "start", ["t = Relu(x); y = Identity(t); u = Transpose(t)", "y = Relu(x); u = Transpose(y) ** 1"]
+    "start",
+    [
+        "t = Relu(x); y = Identity(t); u = Transpose(t)",
+        "y = Relu(x); u = Transpose(y) ** 1",
+        "y = Neg(x); u = Transpose(Transpose(y), perm=[0, 1])",
+    ],
 )
 def test_an_output_is_not_rounded_with_its_quantized_copy(start):
     program = f"{start}; d = DequantizeLinear(QuantizeLinear(u, s, z), s, z)"
     model = spell(program, 13, outputs="y d", weights=QUANTIZED | {"z": np.uint8(3)}, x=[3, 4])
     feeds = random_feeds(model)
     actual, _ = open_session(rewrite(model, None).model, optimized=True).run(None, feeds)
-    assert_close(np.maximum(feeds["x"], 0), actual)
+    assert_close(run(model, feeds)[0], actual)
 
 
 def test_moved_int8_keeps_the_second_reader_that_lets_it_load():
