@@ -37,6 +37,8 @@ def _distant_trap(effect: Effect) -> str | None:
     for old, new, _ in effect.redirections:
         if _has_zero(new) and _is_measured(old) and _EMPTY_RESHAPES.observer(old):
             return _BAD_TARGET
+        if old.graph.model.is_quantized and old.made_by("Transpose") and _has_quantized_output(old.graph.model):
+            return _QUANTIZED_OUTPUT  # it moves Transposes first, and this one may be what averts that
         if (node := _misjudged_node(old.graph.model)) and _hides_sizes(old):
             return f"it would learn more sizes, and infers another one for '{node.label}' than it computes"
     return None
@@ -74,10 +76,15 @@ def _new_pattern(effect: Effect) -> str | None:
     made = _traps([*_uses(effect.added), *((node, index, each.new) for node, index, each in redirected)])
     if not made:
         return None
-    if _QUANTIZED_OUTPUT in made:  # a longer chain of moves may have been safe, since it merges Transposes first
-        return _QUANTIZED_OUTPUT
     gone = _traps([*_uses(effect.dead), *((node, index, each.old) for node, index, each in redirected)])
     return made[0] if len(made) > len(gone) else None
+
+
+def _has_quantized_output(model: Model) -> bool:
+    if _has_quantized_output not in model.analyses:
+        readers = (reader for value in model.graph.outputs for reader in value.readers)
+        model.analyses[_has_quantized_output] = any(map(_moves_into_quantization, readers))
+    return bool(model.analyses[_has_quantized_output])
 
 
 def _has_guarded_value(model: Model) -> bool:

@@ -28,7 +28,7 @@ def test_results_run_with_the_runtimes_optimizations(program, shape):
     [
         "t = Relu(x); y = Identity(t); u = Transpose(t)",
         "y = Relu(x); u = Transpose(y) ** 1",
-        "y = Neg(x); u = Transpose(Transpose(y), perm=[0, 1])",
+        "y = Neg(x); u = Transpose(Transpose(y, perm=[1, 0]), perm=[0, 1])",
     ],
 )
 def test_an_output_is_not_rounded_with_its_quantized_copy(start):
