@@ -9,6 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from optimizer.errors import Refusal
+from optimizer.graph.analyses import once_per_sweep
 from optimizer.graph.downstream import Reach
 from optimizer.graph.from_proto import nested_node_protos
 from optimizer.graph.functions import callee_key, function_key
@@ -96,17 +97,15 @@ def _foreign_op_rounds(node: Node) -> bool:
     return "Quant" in name or name.startswith(("QGemm", "QLinear")) or node.attrs.get("accuracy_level") == 4
 
 
+@once_per_sweep
 def _functions_with_steps(model: Model) -> set[object]:
     """The local functions that may hold a step. Their bodies have no types to tell, and callees count as steps."""
-    if "functions" not in model.analyses:
-        model.analyses["functions"] = {
-            function_key(function)
-            for function in model.header.functions
-            for node in nested_node_protos(function.node)
-            if node.domain not in ("", "ai.onnx") or node.op_type in _ROUNDED_INPUTS or node.op_type in _DECISIONS
-        }
-    found: set[object] = model.analyses["functions"]
-    return found
+    return {
+        function_key(function)
+        for function in model.header.functions
+        for node in nested_node_protos(function.node)
+        if node.domain not in ("", "ai.onnx") or node.op_type in _ROUNDED_INPUTS or node.op_type in _DECISIONS
+    }
 
 
 def _may_tie(node: Node, index: int) -> bool:

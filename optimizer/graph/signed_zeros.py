@@ -3,6 +3,7 @@
 from onnx import TensorProto
 
 from optimizer.errors import Refusal
+from optimizer.graph.analyses import once_per_sweep
 from optimizer.graph.downstream import Reach
 from optimizer.graph.ir import Model, Node, Value
 from optimizer.graph.operands import operand
@@ -42,11 +43,9 @@ def _observes(node: Node, index: int) -> bool:
     return (is_divisor or may_divide or node.op == "BitCast") and _may_be_signed(node.input(index))
 
 
+@once_per_sweep
 def _function_domains(model: Model) -> set[str]:
-    if _function_domains not in model.analyses:
-        model.analyses[_function_domains] = {function.domain for function in model.header.functions}
-    domains: set[str] = model.analyses[_function_domains]
-    return domains
+    return {function.domain for function in model.header.functions}
 
 
 def _carries(node: Node, index: int) -> bool:

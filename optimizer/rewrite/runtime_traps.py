@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from optimizer.errors import Refusal
 from optimizer.graph import Model, Node, Value
+from optimizer.graph.analyses import once_per_sweep
 from optimizer.graph.downstream import Reach
 from optimizer.graph.ir import SINK
 from optimizer.graph.traits import POOLS
@@ -80,20 +81,16 @@ def _new_pattern(effect: Effect) -> str | None:
     return made[0] if len(made) > len(gone) else None
 
 
+@once_per_sweep
 def _has_quantized_output(model: Model) -> bool:
-    if _has_quantized_output not in model.analyses:
-        readers = (reader for value in model.graph.outputs for reader in value.readers)
-        model.analyses[_has_quantized_output] = any(map(_moves_into_quantization, readers))
-    return bool(model.analyses[_has_quantized_output])
+    return any(_moves_into_quantization(reader) for value in model.graph.outputs for reader in value.readers)
 
 
+@once_per_sweep
 def _has_guarded_value(model: Model) -> bool:
     """Whether a second reader is all that keeps some value from being fused. Few models need the closer look."""
-    if _has_guarded_value not in model.analyses:
-        values = [node.output for node in model.graph.walk() if node.op in ("Div", "Pad") and node.outputs]
-        guarded = (_is_integer_inverse(each) or (len(each.uses) > 1 and _fills_a_pool(each)) for each in values)
-        model.analyses[_has_guarded_value] = any(guarded)
-    return bool(model.analyses[_has_guarded_value])
+    values = [node.output for node in model.graph.walk() if node.op in ("Div", "Pad") and node.outputs]
+    return any(_is_integer_inverse(each) or (len(each.uses) > 1 and _fills_a_pool(each)) for each in values)
 
 
 def _fills_a_pool(value: Value) -> bool:
@@ -238,12 +235,10 @@ _EMPTY_RESHAPES = Reach(
 )
 
 
+@once_per_sweep
 def _misjudged_node(model: Model) -> Node | None:
-    if _misjudged_node not in model.analyses:
-        nodes = (node for node in model.graph.walk() if node.op == "Slice" or node.op in POOLS)
-        model.analyses[_misjudged_node] = next(filter(_is_misjudged, nodes), None)
-    found: Node | None = model.analyses[_misjudged_node]
-    return found
+    nodes = (node for node in model.graph.walk() if node.op == "Slice" or node.op in POOLS)
+    return next(filter(_is_misjudged, nodes), None)
 
 
 def _is_misjudged(node: Node) -> bool:
