@@ -13,16 +13,16 @@ from benchmarks.corpus.feeds import feeds
 from optimizer.edits.interface import set_input_shapes
 from optimizer.errors import OptError
 from optimizer.graph import Model
-from optimizer.graph.to_proto import model_to_skeleton
-from optimizer.graph.traits import RESHAPES
+from optimizer.graph.proto.write import model_to_skeleton
 from optimizer.io.load import build_model, load, load_model
 from optimizer.memory.allocator import allocate
-from optimizer.memory.execute import verify_plan
 from optimizer.memory.plan import Plan, plan_memory
+from optimizer.ops.traits import RESHAPES
 from optimizer.pipeline import build_pipeline
 from optimizer.rewrite.driver import Rewriter
 from optimizer.runtime.child import Runtime
 from optimizer.targets import BUILT_IN, Target, load_target
+from optimizer.verify.plans.execute import verify_plan
 
 
 def prepare(path: Path, target: Target, runtime: Runtime, optimized: bool) -> Model:

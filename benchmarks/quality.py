@@ -20,7 +20,7 @@ from benchmarks.corpus.feeds import feeds
 from benchmarks.measure import corpus_models, print_table
 from benchmarks.peers import RIVALS, output_of
 from optimizer import optimize
-from optimizer.graph.from_proto import model_from_proto
+from optimizer.graph.proto.read import model_from_proto
 from optimizer.io.load import load
 
 _TOOLS = ("opt", *RIVALS, "onnxoptimizer")

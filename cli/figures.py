@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from optimizer.sizes import format_size
+from optimizer.units import format_size
 
 STATUS = {0: "ok", 1: "outputs differ", 2: "error", 3: "not verified", 4: "limit not met", 5: "would change"}
 

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from cli import charts, figures
 from cli.terminal import printable
-from optimizer.sizes import format_size
+from optimizer.units import format_size
 
 _PLAIN_WORD = re.compile(
     r"(?!.*www\.)([^\W_]|(?<=[^\W_])_(?=[^\W_])|[-+.,;'()/%=?\N{RIGHTWARDS ARROW}])*:?", re.IGNORECASE

@@ -6,7 +6,7 @@ from typing import Any
 from cli.figures import before_and_after, file_notes, format_error, measure, status, transition
 from cli.terminal import show, show_table
 from optimizer.report import Report
-from optimizer.sizes import format_size
+from optimizer.units import format_size
 
 _MOST_LINES = 8
 """Of one kind, without --explain."""

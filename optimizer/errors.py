@@ -1,10 +1,7 @@
 """The ways in which a job can fail, each with its exit code."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from optimizer.graph.ir import Node
+from typing import Any
 
 
 class OptError(Exception):
@@ -58,15 +55,6 @@ def explained(error: Exception) -> OptError:
 
 
 VERDICT_ERRORS: dict[str, type[OptError]] = {"failed": MismatchError, "inconclusive": InconclusiveError}
-
-
-class Refusal(Exception):
-    """A pattern matched, but a condition of its rewrite cannot be proven. The node is left as it is."""
-
-    def __init__(self, reason: str, node: "Node | None" = None) -> None:
-        super().__init__(reason)
-        self.reason = reason
-        self.node = node
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:

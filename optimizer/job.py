@@ -12,7 +12,7 @@ from optimizer import report as facts
 from optimizer.collisions import inputs_of, refuse_collisions
 from optimizer.errors import VERDICT_ERRORS, InconclusiveError, LimitError, MismatchError, ModelError
 from optimizer.graph import Model
-from optimizer.graph.to_proto import Skeleton, model_to_skeleton
+from optimizer.graph.proto.write import Skeleton, model_to_skeleton
 from optimizer.io.load import Loaded, ModelSource, build_model, load
 from optimizer.io.staging import Staging
 from optimizer.io.write import ModelStaging, stored_size
@@ -25,8 +25,8 @@ from optimizer.rewrite.registry import check_skipped, find_pass
 from optimizer.runtime.child import Runtime
 from optimizer.settings import Settings
 from optimizer.shapes import find_contradiction
-from optimizer.sizes import format_size, parse_size
 from optimizer.targets import load_target
+from optimizer.units import format_size, parse_size
 
 if TYPE_CHECKING:
     from optimizer.memory.plan import Plan
@@ -224,7 +224,7 @@ def _obstacle_to_rewriting(model: Model) -> str | None:
 
 
 def execute_plan(plan: Plan, model: Model, verifier: Verifier, runtime: Runtime) -> None:
-    from optimizer.memory.execute import verify_plan
+    from optimizer.verify.plans.execute import verify_plan
 
     feeds = verifier.feeds()
     if feeds is None:

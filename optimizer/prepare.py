@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from optimizer.edits.shape_syntax import parse_dims, parse_shapes
 from optimizer.errors import UsageError
 from optimizer.graph import Model
-from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.proto.write import Skeleton
 from optimizer.io.load import build_model
 from optimizer.settings import Settings
 from optimizer.shapes import find_contradiction
@@ -23,9 +23,9 @@ def edit_interface(skeleton: Skeleton, settings: Settings) -> tuple[Skeleton, Sh
     Cutting and freezing leave every remaining node and weight as it is. An edit of shapes is for `check_shapes`.
     """
     if settings.inputs or settings.outputs:
-        from optimizer.edits.cut import cut
+        from optimizer.edits.extract import extract
 
-        skeleton = cut(skeleton, settings.inputs, settings.outputs)
+        skeleton = extract(skeleton, settings.inputs, settings.outputs)
     if settings.freeze_initializers:
         from optimizer.edits.interface import freeze_initializers
 

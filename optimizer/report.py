@@ -11,9 +11,9 @@ from onnx import TypeProto, ValueInfoProto
 
 from optimizer.errors import OptError
 from optimizer.graph import Model
-from optimizer.graph.macs import graph_macs
 from optimizer.graph.tensor import dtype_name
 from optimizer.memory.dynamic import dynamic_inputs
+from optimizer.ops.cost import graph_macs
 from optimizer.rewrite.driver import Rewrite, Step
 from optimizer.shapes.declared import is_fixed
 from optimizer.targets import Target

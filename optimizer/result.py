@@ -11,7 +11,7 @@ from onnx import ModelProto
 from optimizer.collisions import inputs_of, refuse_collisions
 from optimizer.errors import ModelError
 from optimizer.graph.blobs import SourceFile
-from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.proto.write import Skeleton
 from optimizer.io.layout import to_model_proto
 from optimizer.io.load import Loaded, load
 from optimizer.io.write import ModelStaging

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from optimizer.graph import Dim, Value
+from optimizer.ops.floors import ordered
 from optimizer.rewrite import Patch, require
-from optimizer.shapes.floors import ordered
 
 
 def reshaped(patch: Patch, value: Value, shape: Sequence[Dim]) -> Value:

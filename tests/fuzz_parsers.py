@@ -21,8 +21,8 @@ from optimizer.io.layout import to_model_proto
 from optimizer.io.load import build_model, scan_bytes
 from optimizer.pipeline import build_pipeline
 from optimizer.settings import Settings
-from optimizer.sizes import parse_size
 from optimizer.targets import load_target
+from optimizer.units import parse_size
 from tests.harness import parse
 
 

@@ -15,7 +15,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from optimizer.edits.opset import convert_opset
-from optimizer.graph.to_proto import model_to_skeleton
+from optimizer.graph.proto.write import model_to_skeleton
 from optimizer.io.layout import to_model_proto
 from optimizer.io.load import build_model, load, load_model
 from optimizer.pipeline import build_pipeline

@@ -3,13 +3,13 @@
 import re
 from typing import Literal, NamedTuple, TypeAlias
 
+from optimizer.edits.samples import MARKED_SIZE, SampleFlow
 from optimizer.edits.shape_edit import Axis, Place, ShapeEdit
 from optimizer.errors import UsageError
 from optimizer.graph import Value
-from optimizer.graph.traits import RECURRENT
 from optimizer.io.load import build_model
+from optimizer.ops.traits import RECURRENT
 from optimizer.shapes import find_contradiction
-from optimizer.shapes.samples import MARKED_SIZE, SampleFlow
 
 _BATCH_NAME = re.compile(r"batch|^bs$", re.IGNORECASE)
 _LENGTH_NAME = re.compile(r"seq|len|time|frame|step|token|point|node|height|width|^[thw]$", re.IGNORECASE)

@@ -6,8 +6,8 @@ from onnx import FunctionProto, GraphProto, ModelProto, TensorShapeProto, TypePr
 
 from optimizer.errors import UsageError, unknown_name
 from optimizer.graph.dims import UNNAMED, Dim, Shape, depends_on_data, evaluate, symbols, unnamed_symbol
-from optimizer.graph.from_proto import nested_node_protos, subgraph_protos
-from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.proto.read import nested_node_protos, subgraph_protos
+from optimizer.graph.proto.write import Skeleton
 from optimizer.io.load import build_model
 from optimizer.shapes.declared import is_fixed
 
@@ -112,16 +112,16 @@ def size_name(size: Dim, names: Mapping[str, str]) -> str | None:
 
 def with_sizes(skeleton: Skeleton, sizes: Mapping[tuple[str, int], int | None]) -> Skeleton:
     """A copy to experiment on, with these sizes by input and axis, and no other size declared. None is dynamic."""
-    trial = _copy(skeleton)
-    graph = trial.proto.graph
+    sized = _copy(skeleton)
+    graph = sized.proto.graph
     inputs = {info.name: info for info in graph.input}
     for (name, axis), size in sizes.items():
         _dims(inputs[name])[axis].CopyFrom(Dimension(dim_value=size))
-    _forget_declared_sizes(trial.proto)
+    _forget_declared_sizes(sized.proto)
     for info in graph.output:
         if info.type.HasField("tensor_type"):
             info.type.tensor_type.ClearField("shape")
-    return trial
+    return sized
 
 
 def check_rank(info: ValueInfoProto, shape: Sequence[object], option: str) -> None:

@@ -9,7 +9,7 @@ from onnx import TensorShapeProto
 from optimizer.edits.interface import required_input_names, with_sizes
 from optimizer.errors import UsageError
 from optimizer.graph.dims import UNNAMED
-from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.proto.write import Skeleton
 from optimizer.io.load import build_model
 from optimizer.shapes import find_contradiction
 from optimizer.shapes.declared import is_fixed

@@ -6,9 +6,9 @@ Once a model is loaded, only `optimizer.rewrite.apply` changes its structure, an
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, ValueInfoProto
 
@@ -19,6 +19,8 @@ from optimizer.graph.names import Names
 from optimizer.graph.order import sorted_nodes
 from optimizer.graph.schemas import attribute_defaults
 from optimizer.graph.tensor import Tensor, byte_size
+
+T = TypeVar("T")
 
 SINK = "<outputs>"
 """The op of the pseudo-node that reads a graph's outputs, so that being an output counts as a use."""
@@ -335,3 +337,16 @@ class Model:
     def count_nodes(self) -> int:
         """Subgraphs count; Constant nodes do not."""
         return sum(node.op != "Constant" for node in self.graph.walk())
+
+
+def once_per_sweep(analysis: Callable[[Model], T]) -> Callable[[Model], T]:
+    """Keep the answer to a question about a whole model in `Model.analyses`."""
+
+    @wraps(analysis)
+    def remembered(model: Model) -> T:
+        if analysis not in model.analyses:
+            model.analyses[analysis] = analysis(model)
+        found: T = model.analyses[analysis]
+        return found
+
+    return remembered

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
-from optimizer.errors import Refusal
 from optimizer.graph.dims import Shape
 from optimizer.graph.ir import Node, Value
+from optimizer.graph.refusal import Refusal
 from optimizer.graph.tensor import Array, Tensor
-from optimizer.graph.traits import REDUCTIONS
+from optimizer.ops.traits import REDUCTIONS
 
 
 class MovedAttribute(NamedTuple):

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from optimizer.errors import Refusal
 from optimizer.graph.dims import Dim
 from optimizer.graph.ir import Node
+from optimizer.graph.refusal import Refusal
 
 
 class Window(NamedTuple):

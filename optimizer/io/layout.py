@@ -9,7 +9,7 @@ from onnx import ModelProto, TensorProto
 
 from optimizer.errors import ModelError
 from optimizer.graph.blobs import Blob, BlobTable, SourceFile
-from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.proto.write import Skeleton
 from optimizer.io import wire
 from optimizer.io.wire import Piece
 

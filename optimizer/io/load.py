@@ -15,11 +15,11 @@ from onnx import ModelProto, StringStringEntryProto, TensorProto
 
 from optimizer.errors import ModelError, OptError, UsageError
 from optimizer.graph.blobs import LARGE, Blob, BlobTable, SourceFile
-from optimizer.graph.from_proto import model_from_proto
 from optimizer.graph.ir import Model
+from optimizer.graph.proto.read import model_from_proto
+from optimizer.graph.proto.validate import check_tensor_header, check_text, validate
+from optimizer.graph.proto.write import Skeleton
 from optimizer.graph.tensor import byte_size
-from optimizer.graph.to_proto import Skeleton
-from optimizer.graph.validate import check_tensor_header, check_text, validate
 from optimizer.io import wire
 from optimizer.io.external import ExternalFiles
 from optimizer.io.sniff import explain_unreadable

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from optimizer.errors import ModelError, OptError, UsageError
 from optimizer.graph.blobs import Blob, SourceFile
-from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.proto.write import Skeleton
 from optimizer.io.access import describe_access, set_access
 from optimizer.io.inputs import Inputs, entry
 from optimizer.io.layout import MAX_PROTOBUF_BYTES, external_pieces, has_our_layout, inline_pieces

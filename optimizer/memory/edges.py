@@ -4,12 +4,11 @@ from typing import Literal, NamedTuple
 
 from onnx import TensorProto
 
-from optimizer.errors import Refusal
-from optimizer.graph import Node, Value
+from optimizer.graph import Node, Refusal, Value
 from optimizer.graph.operands import MOVED_ATTRIBUTES, operand
-from optimizer.graph.traits import RESHAPES, is_training
 from optimizer.memory.layout import Ints, element_size, shape_of
 from optimizer.memory.lifetimes import why_unplanned
+from optimizer.ops.traits import RESHAPES, is_training
 
 MOVERS = RESHAPES | {"Concat", "Pad", "Slice", "Split", "Identity", "Transpose", "Cast", "Dropout"}
 """The ops that can have edges."""
@@ -19,10 +18,10 @@ class Edge(NamedTuple):
     """`node` moves the elements of `source` into `result`."""
 
     node: Node
-    kind: Literal["join", "cut", "reshape"]
-    """A join puts the source into a region of the result. A cut takes the result from a region of the source."""
+    kind: Literal["join", "crop", "reshape"]
+    """A join puts the source into a region of the result. A crop takes the result from a region of the source."""
     slot: int
-    """Which input of a join, or which output of a cut."""
+    """Which input of a join, or which output of a crop."""
     source: Value
     result: Value
     starts: Ints | None = None
@@ -66,9 +65,9 @@ def _raw_edges(node: Node) -> list[Edge]:
         return [Edge(node, "join", slot, parts[slot], result, at) for slot, at in enumerate(_in_a_row(node, parts))]
     if node.op == "Split":
         parts = node.outputs
-        return [Edge(node, "cut", slot, source, parts[slot], at) for slot, at in enumerate(_in_a_row(node, parts))]
+        return [Edge(node, "crop", slot, source, parts[slot], at) for slot, at in enumerate(_in_a_row(node, parts))]
     if node.op in ("Pad", "Slice"):
-        edge = Edge(node, "join" if node.op == "Pad" else "cut", 0, source, result)
+        edge = Edge(node, "join" if node.op == "Pad" else "crop", 0, source, result)
         try:
             return [edge._replace(starts=_pad_starts(node) if node.op == "Pad" else _slice_starts(node))]
         except Refusal as refusal:

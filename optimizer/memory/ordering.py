@@ -11,9 +11,9 @@ from itertools import pairwise
 import numpy as np
 
 from optimizer.graph import Array, Graph, Value
-from optimizer.graph.traits import is_deterministic
 from optimizer.memory.policies.cpu import can_run_in_place
 from optimizer.memory.views import Views
+from optimizer.ops.traits import is_deterministic
 
 _WINDOW = 48
 """The number of consecutive nodes whose orders are searched together."""

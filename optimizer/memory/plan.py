@@ -9,8 +9,8 @@ from onnx import FunctionProto
 
 from optimizer.errors import OptError, UsageError
 from optimizer.graph import Model, Value
-from optimizer.graph.from_proto import nested_node_protos
-from optimizer.graph.functions import FunctionKey, callee_key, function_key
+from optimizer.graph.proto.functions import FunctionKey, callee_key, function_key
+from optimizer.graph.proto.read import nested_node_protos
 from optimizer.memory.allocator import DEFAULT_STEPS
 from optimizer.memory.check import check_plan
 from optimizer.memory.dynamic import dynamic_inputs

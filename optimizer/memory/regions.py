@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from optimizer.errors import UsageError
 from optimizer.graph import Value
-from optimizer.graph.traits import ELEMENTWISE
 from optimizer.memory.allocator import MAX_TOTAL_SIZE, Buffer, allocate
 from optimizer.memory.load import Load
 from optimizer.memory.views import Views
+from optimizer.ops.traits import ELEMENTWISE
 
 SCRATCH_REGIONS = ("arena", "cmx", "ddr")
 """The regions that hold intermediates."""

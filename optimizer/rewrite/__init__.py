@@ -1,7 +1,7 @@
 """What a pass is made of. Built-in and third-party passes import everything they need from here."""
 
-from optimizer.errors import Refusal
-from optimizer.rewrite.declare import Context, Pass, Rule, graph_rule, require, rule
+from optimizer.graph import Refusal, require
+from optimizer.rewrite.declare import Context, Pass, Rule, graph_rule, rule
 from optimizer.rewrite.options import Size, option
 from optimizer.rewrite.patch import ANY_FEATURE, QUANTIZED_UNITS, Patch
 

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from optimizer.errors import Refusal
-from optimizer.graph import Graph, Node, Value
-from optimizer.graph.from_proto import connect
+from optimizer.graph import Graph, Node, Refusal, Value
+from optimizer.graph.effect import Effect, Redirection
 from optimizer.graph.ir import SINK, standard_opset
-from optimizer.rewrite.effect import Effect, Redirection
+from optimizer.graph.proto.read import connect
 from optimizer.rewrite.guards import check_effect
 from optimizer.rewrite.patch import Patch
 from optimizer.shapes import assume_filled

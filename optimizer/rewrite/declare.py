@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from optimizer.errors import Refusal
-from optimizer.graph import Graph, Model, Node
+from optimizer.graph import Graph, Model, Node, Refusal
 from optimizer.rewrite.patch import Patch
 
 if TYPE_CHECKING:
@@ -68,11 +67,6 @@ def graph_rule(function: GraphFunction) -> Rule:
     It yields patches, each applied before the function resumes, and refusals that name their node.
     """
     return Rule(function, None)
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Refusal(reason)
 
 
 @dataclass(frozen=True)

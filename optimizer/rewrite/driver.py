@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from optimizer.errors import MismatchError, OptError, Refusal
-from optimizer.graph import Model, Node, Value
+from optimizer.errors import MismatchError, OptError
+from optimizer.graph import Model, Node, Refusal, Value
 from optimizer.rewrite.apply import Change, FaultyPatchError, apply, mark_stale
 from optimizer.rewrite.declare import Context, Pass, Rule
 from optimizer.rewrite.patch import Part, Patch

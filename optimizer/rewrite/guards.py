@@ -2,13 +2,19 @@
 
 from collections import Counter
 
-from optimizer.errors import Refusal
-from optimizer.graph import Node, Value
-from optimizer.graph.features import rare_features, require_familiar
-from optimizer.graph.quantization import DEQUANTIZE, LAYOUT_OPS, QUANTIZATION, QUANTIZE, is_in_unit, is_inside_unit
-from optimizer.rewrite.effect import MEASURES, Effect
+from optimizer.graph import Node, Refusal, Value
+from optimizer.graph.effect import MEASURES, Effect
+from optimizer.ops.analyses.quantization import (
+    DEQUANTIZE,
+    LAYOUT_OPS,
+    QUANTIZATION,
+    QUANTIZE,
+    is_in_unit,
+    is_inside_unit,
+)
+from optimizer.ops.features import rare_features, require_familiar
 from optimizer.rewrite.patch import ANY_FEATURE, QUANTIZED_UNITS
-from optimizer.rewrite.runtime_traps import require_no_new_trap
+from optimizer.runtime.onnxruntime.traps import require_no_new_trap
 
 _OUTSIDE_KERNELS = LAYOUT_OPS | {*MEASURES}
 _MAY_BE_NO_OPS = LAYOUT_OPS | {"Cast", "Dropout", "Expand", "Identity", "Slice"}

@@ -8,7 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, NewType, TypeVar
 
 from optimizer.errors import UsageError, unknown_name
-from optimizer.sizes import parse_size
+from optimizer.units import parse_size
 
 T = TypeVar("T")
 

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from onnx import AttributeProto, ModelProto, NodeProto
 
-from optimizer.errors import Refusal
-from optimizer.graph import Array, Dim, Graph, Node, Tensor, Value
+from optimizer.graph import Array, Dim, Graph, Node, Refusal, Tensor, Value
 from optimizer.graph.attributes import encode_attribute
-from optimizer.graph.features import note_features
 from optimizer.graph.ir import MARK_PREFIX
 from optimizer.graph.operands import MOVED_ATTRIBUTES
 from optimizer.graph.schemas import accepts_dtype, attribute_types, find_schema
 from optimizer.graph.tensor import dtype_name, numpy_dtype
+from optimizer.ops.features import note_features
 from optimizer.shapes import infer_node
 
 Operand: TypeAlias = Value | Tensor | Array | None

@@ -16,7 +16,7 @@ from onnx import TensorProto, numpy_helper
 
 from optimizer.graph import Array
 from optimizer.graph.blobs import Blob, BlobTable, SourceFile
-from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.proto.write import Skeleton
 from optimizer.io.layout import join_pieces, referencing_pieces, write_pieces
 from optimizer.runtime.launch import end_child, obtain_child
 from optimizer.runtime.opsets import newest_opset_named, relabelled

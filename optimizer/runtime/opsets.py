@@ -4,9 +4,9 @@ import re
 
 from onnx import ModelProto
 
-from optimizer.graph.from_proto import nested_node_protos
+from optimizer.graph.proto.read import nested_node_protos
+from optimizer.graph.proto.write import Skeleton
 from optimizer.graph.schemas import find_schema
-from optimizer.graph.to_proto import Skeleton
 
 _STANDARD = ("", "ai.onnx")
 

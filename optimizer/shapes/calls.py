@@ -4,9 +4,9 @@ from weakref import WeakKeyDictionary
 
 from onnx import FunctionProto, GraphProto, ModelProto
 
-from optimizer.graph.from_proto import graph_from_proto, nested_node_protos
-from optimizer.graph.functions import called_body, callee_key, function_key
 from optimizer.graph.ir import Model, Node
+from optimizer.graph.proto.functions import called_body, callee_key, function_key
+from optimizer.graph.proto.read import graph_from_proto, nested_node_protos
 from optimizer.shapes.control import InferGraph
 from optimizer.shapes.facts import Facts, assign, facts_of
 

@@ -1,7 +1,7 @@
 """Finding nodes that cannot run on the shapes that they get."""
 
 from optimizer.graph.ir import Graph, Model, Node
-from optimizer.shapes.elements import numbers
+from optimizer.ops.elements import numbers
 from optimizer.shapes.facts import SHAPE_RULES, Contradiction
 
 

@@ -8,17 +8,17 @@ from onnx import TensorProto
 
 from optimizer.graph.dims import Dim, Shape, leaves, unknown
 from optimizer.graph.ir import Graph, Node, Value
+from optimizer.ops.elements import MAX_ELEMENTS, elements, numbers
+from optimizer.ops.floors import larger, ordered
 from optimizer.shapes.contradictions import contradiction_in, taken_branch
 from optimizer.shapes.declared import without_shapes, without_sizes
-from optimizer.shapes.elements import MAX_ELEMENTS, elements, numbers
 from optimizer.shapes.facts import Facts, assign, checked_axis, facts_of, learn, plainest
-from optimizer.shapes.floors import larger, ordered
 
 InferGraph: TypeAlias = Callable[[Graph], None]
 
-_MAX_TRIALS = 4
-_MAX_NESTING_FOR_TRIALS = 3
-"""Each level of nested loops multiplies the cost of the trials."""
+_MAX_GUESSES = 4
+_MAX_NESTING_FOR_GUESSES = 3
+"""Each level of nested loops multiplies the cost of the guesses."""
 
 
 def forget(graph: Graph) -> None:
@@ -160,7 +160,7 @@ def _invariants(body: Graph, carried: Sequence[Value], states: list[Facts], infe
     inputs = {value: facts_of(value) for value in body.inputs if value.const is None}
     varying: set[Dim] = set()
     with restoring_facts(body):
-        for _ in range(_MAX_TRIALS if _nesting(body) <= _MAX_NESTING_FOR_TRIALS else 0):
+        for _ in range(_MAX_GUESSES if _nesting(body) <= _MAX_NESTING_FOR_GUESSES else 0):
             forget(body)
             for value, facts in (inputs | dict(zip(carried, states, strict=True))).items():
                 assign(value, facts)

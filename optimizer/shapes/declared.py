@@ -10,7 +10,7 @@ from optimizer.graph.dims import UNNAMED, Dim, symbol, unknown, unnamed_symbol
 from optimizer.graph.ir import Graph, Node, Value
 from optimizer.graph.schemas import find_schema
 from optimizer.graph.tensor import Tensor, numpy_dtype
-from optimizer.shapes.elements import MAX_ELEMENTS, numbers
+from optimizer.ops.elements import MAX_ELEMENTS, numbers
 from optimizer.shapes.facts import Facts
 
 

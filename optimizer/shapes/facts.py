@@ -75,7 +75,7 @@ def _merged(old: tuple[Dim, ...] | None, new: tuple[Dim, ...] | None) -> tuple[D
 
 
 def plainest(*equal_dims: Dim) -> Dim:
-    """The first of the most telling: numbers, then functions of input sizes, then those of the oldest unknowns."""
+    """The first of the simplest: numbers, then functions of input sizes, then those of the oldest unknowns."""
     return min(equal_dims, key=lambda dim: (dim.newest, dim.weight) if isinstance(dim, Expr) else (0, 0))
 
 

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import cast
 
-from optimizer.errors import Refusal
+from optimizer.graph import Refusal
 from optimizer.graph.dims import Dim, Shape, depends_on_data
-from optimizer.graph.features import is_reviewed
 from optimizer.graph.ir import Demands, Graph, Model, Node, Value
-from optimizer.shapes import arithmetic, indexing, layers, reshaping  # noqa: F401 (they fill SHAPE_RULES)
+from optimizer.ops.elements import INTEGER_RANGES, MAX_ELEMENTS
+from optimizer.ops.equalities import narrowed, unified
+from optimizer.ops.features import is_reviewed
+from optimizer.ops.standard import arithmetic, indexing, layers, reshaping  # noqa: F401
 from optimizer.shapes.calls import infer_call
 from optimizer.shapes.control import forget, infer_if, infer_loop, infer_other, infer_scan, restoring_facts
 from optimizer.shapes.declared import ask_onnx, declared_outputs, input_facts
 from optimizer.shapes.dtypes import output_dtype
-from optimizer.shapes.elements import INTEGER_RANGES, MAX_ELEMENTS
-from optimizer.shapes.equalities import narrowed, unified
 from optimizer.shapes.facts import SHAPE_RULES, Contradiction, Facts, facts_of, learn
 from optimizer.shapes.values import DATA_OPS, output_data
 

@@ -8,15 +8,15 @@ from typing import TypeAlias
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.errors import Refusal
+from optimizer.graph import Refusal
 from optimizer.graph.dims import Dim, Expr, bounds, leaves, unknown
 from optimizer.graph.ir import Graph, Node, Value
 from optimizer.graph.operands import fixed_shape, known_shape
 from optimizer.graph.tensor import Array
-from optimizer.graph.traits import RESHAPES
-from optimizer.shapes.elements import INTEGER_RANGES, floats, named_elements, numbers, numbers_operand
-from optimizer.shapes.floors import larger, note_floor, ordered, smaller, truncated_quotient
-from optimizer.shapes.indexing import axis_slices, split_sizes
+from optimizer.ops.elements import INTEGER_RANGES, floats, named_elements, numbers, numbers_operand
+from optimizer.ops.floors import larger, note_floor, ordered, smaller, truncated_quotient
+from optimizer.ops.standard.indexing import axis_slices, split_sizes
+from optimizer.ops.traits import RESHAPES
 
 Items: TypeAlias = Sequence[Dim | None]
 """None stands for an element that is not known."""

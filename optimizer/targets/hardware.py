@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from optimizer.errors import Refusal
-from optimizer.graph import Dim, Node, Value
+from optimizer.graph import Dim, Node, Refusal, Value
 from optimizer.graph.operands import fixed_shape, known_shape
 from optimizer.graph.windows import Window, windows_of
 from optimizer.targets.target import Target, WindowLimits

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from optimizer.graph import Dim, Model, Node, Value
-from optimizer.graph.functions import FunctionKey, callee_key, function_key
+from optimizer.graph.proto.functions import FunctionKey, callee_key, function_key
 from optimizer.targets.hardware import excess, hardware_obstacles
 from optimizer.targets.target import Limits, Target
 

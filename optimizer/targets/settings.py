@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from optimizer.errors import UsageError, unknown_name
-from optimizer.sizes import parse_size
+from optimizer.units import parse_size
 
 FORMAT = 1
 WINDOW_OPS = ("Conv", "MaxPool", "AveragePool")

@@ -8,23 +8,23 @@ import numpy as np
 
 from optimizer.errors import OptError
 from optimizer.graph import Model, Value
-from optimizer.graph.functions import function_key
-from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.proto.functions import function_key
+from optimizer.graph.proto.write import Skeleton
+from optimizer.graph.wiring import as_it_is
+from optimizer.inputs.datasets import save_feeds
 from optimizer.io.load import build_model
 from optimizer.runtime.child import HangError, KilledError, MissingKernelError
-from optimizer.verify.amplification import first_unexplained
-from optimizer.verify.audit import Audit, Mismatch
-from optimizer.verify.baseline import Baseline
-from optimizer.verify.closeness import are_telling, holds_floats
-from optimizer.verify.datasets import save_feeds
-from optimizer.verify.history import Claim
 from optimizer.verify.interface import interface_changes
-from optimizer.verify.pairing import Pairing, rounds, varying_values
+from optimizer.verify.local.amplification import first_unexplained
+from optimizer.verify.local.check import LocalCheck, Mismatch
+from optimizer.verify.local.history import Claim
+from optimizer.verify.local.pairing import Pairing, rounds, varying_values
+from optimizer.verify.local.structure import same_model
+from optimizer.verify.runs.baseline import Baseline
+from optimizer.verify.runs.records import Rerun, brief
 from optimizer.verify.settings import VerifySettings
-from optimizer.verify.structure import same_model
-from optimizer.verify.trials import Trial, brief
+from optimizer.verify.tolerance import are_informative, holds_floats
 from optimizer.verify.verdict import Verification, counted
-from optimizer.verify.wiring import as_it_is
 
 
 def compare_models(
@@ -88,10 +88,10 @@ class _Comparison:
         return pairing
 
     @cached_property
-    def _audit(self) -> Audit:
+    def _local(self) -> LocalCheck:
         pairing, second = self._pairing, self._second
         opsets = second if self._is_alike else self._first  # unless they are alike, only the first is run in pieces
-        return Audit(self._baseline, opsets, pairing.anchors, pairing.claims, lambda node: node.model is second)
+        return LocalCheck(self._baseline, opsets, pairing.anchors, pairing.claims, lambda node: node.model is second)
 
     @cached_property
     def _varying(self) -> set[Value]:
@@ -111,14 +111,14 @@ class _Comparison:
         baseline.seeds.adopt(self._b.proto)
         second = baseline.seeds.stamped(self._b)
         baseline.forgo_empty_attention(self._as_given[1])
-        trials = baseline.try_model(second)
-        baseline.record(trials, report)
-        error = trials[-1].error if trials else baseline.try_rest(second)
+        reruns = baseline.try_model(second)
+        baseline.record(reruns, report)
+        error = reruns[-1].error if reruns else baseline.try_rest(second)
         if isinstance(error, KilledError | HangError):
             return report.conclude("inconclusive", f"{error} on the second model; {baseline.remedy(error)}")
-        if error and (not trials or isinstance(error.__cause__ or error, MissingKernelError)):
+        if error and (not reruns or isinstance(error.__cause__ or error, MissingKernelError)):
             return report.conclude("inconclusive", f"onnxruntime cannot run the second model: {brief(error)}")
-        if failing := [trial for trial in trials if not trial.agrees]:
+        if failing := [rerun for rerun in reruns if not rerun.agrees]:
             return self._explain(failing, report)
         agreement = f"the outputs agree on {counted(report.runs, 'set')} of inputs"
         doubt = self._doubt(report)
@@ -127,12 +127,12 @@ class _Comparison:
             return report.conclude("passed", agreement)
         if self._is_alike and same_model(self._first, as_it_is, self._second, as_it_is):
             return report.conclude(
-                "passed", "the models are the same but for inner names" + ("" if trials else f"; {doubt}")
+                "passed", "the models are the same but for inner names" + ("" if reruns else f"; {doubt}")
             )
-        remark = f"{agreement}, but {doubt or 'not every branch may have run'}" if trials else doubt
+        remark = f"{agreement}, but {doubt or 'not every branch may have run'}" if reruns else doubt
         if obstacle := self._look_inside(bool(doubt), report):
             return report.conclude("inconclusive", f"{remark}, and {obstacle}; {baseline.remedy()}")
-        return report.conclude("passed", f"{agreement if trials else doubt}; the inner tensors that correspond agree")
+        return report.conclude("passed", f"{agreement if reruns else doubt}; the inner tensors that correspond agree")
 
     def _doubt(self, report: Verification) -> str:
         """Why outputs that agree could hide a difference, if they could."""
@@ -143,7 +143,7 @@ class _Comparison:
         for output in report.outputs:
             name = output["name"]
             contents = [run.outputs[name] for run in baseline.runs]
-            output["telling"] = output["telling"] or are_telling(contents)
+            output["telling"] = output["telling"] or are_informative(contents)
             if output["telling"] and holds_floats(contents[0]):
                 continue
             if name in self._varying_outputs:
@@ -157,7 +157,7 @@ class _Comparison:
         """What keeps the inner tensors from settling it, if anything. Unless `everywhere`, only branches need that."""
         if not self._is_alike:
             return "the models differ in opset or functions, so their inner tensors cannot be compared"
-        audit, claims = self._audit, self._audit.claims
+        local, claims = self._local, self._local.claims
         conditions = {index for index, claim in enumerate(claims) if any(n.op == "If" for n, _ in claim.old.uses)}
         for condition in self._pairing.unmatched_conditions():
             if condition in self._varying:
@@ -165,14 +165,14 @@ class _Comparison:
                 claims.append(Claim(condition, condition))
         indices = [i for i, claim in enumerate(claims) if everywhere or claim.old.graph.owner or i in conditions]
         while indices:
-            if mismatch := audit.settle(indices):
+            if mismatch := local.settle(indices):
                 return self._note(mismatch, report)
-            if unconfirmed := audit.unconfirmed(indices):
-                return audit.obstacles.get(unconfirmed[0], f"no inputs reach '{claims[unconfirmed[0]].old.name}'")
+            if unconfirmed := local.unconfirmed(indices):
+                return local.obstacles.get(unconfirmed[0], f"no inputs reach '{claims[unconfirmed[0]].old.name}'")
             # Where the last op hides differences, what goes into it has to agree.
             behind = []
             for index in indices if everywhere else filter(conditions.__contains__, indices):
-                claim, is_flat = claims[index], not audit.has_varied(index)
+                claim, is_flat = claims[index], not local.has_varied(index)
                 if self._varying.isdisjoint(claim[:2]) or not (is_flat or rounds(claim.old)):
                     continue
                 if earlier := self._pairing.step_back(claim):
@@ -184,20 +184,20 @@ class _Comparison:
             conditions.update(indices)
         return ""
 
-    def _explain(self, failing: list[Trial], report: Verification) -> Verification:
-        audit, settings = self._audit, self._baseline.settings
-        trial, everything = failing[-1] if failing[-1].error else failing[0], range(len(audit.claims))
-        mismatch = audit.check(everything, trial.run.probe)
-        message = f"the second model {trial}" + (f"; {self._note(mismatch, report)}" if mismatch else "")
+    def _explain(self, failing: list[Rerun], report: Verification) -> Verification:
+        local, settings = self._local, self._baseline.settings
+        rerun, everything = failing[-1] if failing[-1].error else failing[0], range(len(local.claims))
+        mismatch = local.check(everything, rerun.run.probe)
+        message = f"the second model {rerun}" + (f"; {self._note(mismatch, report)}" if mismatch else "")
         places = [value for node in self._first.graph.nodes for value in node.outputs]
-        may_be_rounding = not (mismatch or trial.error or settings.has_tolerance)
-        if may_be_rounding and not first_unexplained(audit, self._first, failing, places):
+        may_be_rounding = not (mismatch or rerun.error or settings.has_tolerance)
+        if may_be_rounding and not first_unexplained(local, self._first, failing, places):
             remark = "the first model moves as much when it is rounded differently"
-            if not self._is_alike or audit.settle(everything, done=trial.run.probe) or audit.unconfirmed(everything):
+            if not self._is_alike or local.settle(everything, done=rerun.run.probe) or local.unconfirmed(everything):
                 return report.conclude("inconclusive", f"{message}, but {remark}; pass --rtol to set a limit")
             report.note_amplification()
             return report.conclude("passed", f"tensors of the same name agree one by one, and {remark}")
-        report.failing_inputs = save_feeds(trial.run.probe.feeds, settings.failure_path)
+        report.failing_inputs = save_feeds(rerun.run.probe.feeds, settings.failure_path)
         saved = f". The inputs are saved in {report.failing_inputs}" if report.failing_inputs else ""
         return report.conclude("failed", message + saved)
 

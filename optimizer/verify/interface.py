@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from onnx import IR_VERSION, ModelProto, NodeProto, ValueInfoProto, checker, defs, helper, shape_inference
 
-from optimizer.graph.from_proto import nested_node_protos
-from optimizer.graph.functions import custom_nodes_of
+from optimizer.graph.proto.functions import custom_nodes_of
+from optimizer.graph.proto.read import nested_node_protos
 from optimizer.runtime.child import RunError
 
 _DEFAULT_DOMAIN = ("", "ai.onnx")

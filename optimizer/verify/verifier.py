@@ -6,17 +6,17 @@ from typing import Self
 from onnx import ModelProto
 
 from optimizer.graph import Model
-from optimizer.graph.declarations import is_disproved
-from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.proto.declarations import is_disproved
+from optimizer.graph.proto.write import Skeleton
+from optimizer.inputs.datasets import Feeds
 from optimizer.rewrite.driver import Rewrite
 from optimizer.runtime.child import CrashError, HangError
-from optimizer.verify.baseline import Baseline
-from optimizer.verify.closeness import Difference
-from optimizer.verify.datasets import Feeds
 from optimizer.verify.interface import interface_changes, new_violation
+from optimizer.verify.local.structure import same_bytes
+from optimizer.verify.runs.baseline import Baseline
+from optimizer.verify.runs.records import Rerun, brief
 from optimizer.verify.settings import VerifySettings
-from optimizer.verify.structure import same_bytes
-from optimizer.verify.trials import Trial, brief
+from optimizer.verify.tolerance import Difference
 from optimizer.verify.verdict import Verification
 
 
@@ -70,16 +70,16 @@ class Verifier:
             return report.conclude("failed", f"the result's interface is not the original's: {report.interface[0]}")
         if not log and same_bytes(self._reference, result):
             return self._pass_identical(report)
-        from optimizer.verify.inquiry import Inquiry
+        from optimizer.verify.rewrite_check import RewriteCheck
 
         violation = new_violation(self._reference.proto, result.proto)
-        inquiry = Inquiry(baseline, self._reference, model, log, is_converted, report, self._progress)
+        check = RewriteCheck(baseline, self._reference, model, log, is_converted, report, self._progress)
         baseline.refuse_invalid()  # the first to wait for the child
         baseline.wait()
         if baseline.is_fatal or not baseline.probes:
             return _inconclusive(report, baseline.obstacle("the original model"))
         try:
-            return inquiry.decide(result, violation)
+            return check.decide(result, violation)
         except (CrashError, HangError) as error:
             return _inconclusive(report, f"{brief(error)} on the result; {baseline.remedy(error)}")
 
@@ -87,7 +87,7 @@ class Verifier:
         """Nothing can differ, but exit 0 also says that the file works."""
         baseline, message = self._baseline, "the result is identical to the original"
         if run := baseline.first_run():
-            baseline.record([Trial(run, dict.fromkeys(run.outputs, Difference()))], report)
+            baseline.record([Rerun(run, dict.fromkeys(run.outputs, Difference()))], report)
             return report.conclude("passed", message)
         baseline.refuse_invalid()
         if baseline.partial:

@@ -10,10 +10,10 @@ import numpy as np
 
 from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array
-from optimizer.graph.rounding import require_no_tie_after
 from optimizer.graph.windows import window_attributes, windows_of
+from optimizer.ops.analyses.rounding import require_no_tie_after
 from optimizer.rewrite import Context, Pass, Patch, option, require, rule
-from optimizer.sizes import format_size
+from optimizer.units import format_size
 from passes.cldnn.phases import NO_TAP, Phases, plan_axis
 from passes.cldnn.shuffle import has_depth_to_space, interleave_phases
 

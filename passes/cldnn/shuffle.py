@@ -6,8 +6,8 @@ import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Value
+from optimizer.ops.floors import ordered
 from optimizer.rewrite import Patch
-from optimizer.shapes.floors import ordered
 
 _SAME = 0
 """To Reshape: the size that this axis has in the input."""

@@ -9,11 +9,11 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
-from optimizer.graph.signed_zeros import require_zero_sign_unread
 from optimizer.graph.tensor import byte_size, numpy_dtype
+from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
+from optimizer.ops.standard.indexing import AxisSlice, axis_slices, split_sizes
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, option, require, rule
-from optimizer.shapes.indexing import AxisSlice, axis_slices, split_sizes
-from optimizer.sizes import format_size
+from optimizer.units import format_size
 from passes.gna.layers import aligned_elements, is_signal, starts_aligned
 from passes.reshaping import reshaped
 

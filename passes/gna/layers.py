@@ -3,12 +3,12 @@
 import math
 from enum import Enum
 
-from optimizer.errors import Refusal
 from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.operands import known_shape
-from optimizer.graph.traits import GLOBAL_POOLS, POOLS, RESHAPES
 from optimizer.memory.layout import FLOATS
-from optimizer.shapes.indexing import AxisSlice, axis_slices
+from optimizer.ops.standard.indexing import AxisSlice, axis_slices
+from optimizer.ops.traits import GLOBAL_POOLS, POOLS, RESHAPES
+from optimizer.rewrite import Refusal
 from optimizer.targets import Target
 
 IDENTITY_MARK = "identity activation"

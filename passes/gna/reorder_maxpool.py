@@ -2,8 +2,8 @@
 
 from optimizer.graph import Node
 from optimizer.graph.operands import known_shape
-from optimizer.graph.traits import ACTIVATIONS, is_non_decreasing
 from optimizer.graph.windows import windows_of
+from optimizer.ops.traits import ACTIVATIONS, is_non_decreasing
 from optimizer.rewrite import Pass, Patch, require, rule
 
 _MAX_ACTIVATIONS = 8

@@ -6,7 +6,7 @@ import numpy as np
 
 from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array, known_shape
-from optimizer.graph.traits import ACTIVATIONS, RESHAPES
+from optimizer.ops.traits import ACTIVATIONS, RESHAPES
 from optimizer.rewrite import Pass, Patch, Refusal, require, rule
 from passes.gna.layers import ALL_POOLS
 from passes.reshaping import reshaped

@@ -7,14 +7,14 @@ from typing import Any
 from onnx import ModelProto
 
 from optimizer.graph import Graph, Node
-from optimizer.graph.to_proto import rename_shadowing_values
+from optimizer.graph.proto.write import rename_shadowing_values
 from optimizer.memory.dynamic import dynamic_inputs
 from optimizer.memory.edges import is_marked_copy
 from optimizer.memory.policies import find_views
 from optimizer.memory.record import device_for, encode_views, read_record, write_record
 from optimizer.memory.views import Views
 from optimizer.rewrite import Context, Patch, Refusal, require
-from optimizer.sizes import format_size
+from optimizer.units import format_size
 
 
 def views_under(policy: str, context: Context[Any]) -> Views:

@@ -13,8 +13,8 @@ from optimizer.memory.policies import find_views
 from optimizer.memory.regions import place_roots
 from optimizer.memory.views import Views
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule
-from optimizer.sizes import format_size
 from optimizer.targets import Target
+from optimizer.units import format_size
 
 
 @graph_rule
@@ -47,12 +47,12 @@ def find_better_orders(model: Model, target: Target) -> tuple[Orders, int, int] 
     if not candidates:
         return None
     given = place_roots(views, steps=0)
-    trials = [(orders, find_views(model, target, orders)) for orders in candidates]
-    placed = [(place_roots(trial, steps=0), orders, trial) for orders, trial in trials]
-    for placement, orders, trial in sorted(placed, key=lambda item: (item[0].lower_bound, item[0].peak_bytes)):
+    reordered = [(orders, find_views(model, target, orders)) for orders in candidates]
+    placed = [(place_roots(each, steps=0), orders, each) for orders, each in reordered]
+    for placement, orders, each in sorted(placed, key=lambda item: (item[0].lower_bound, item[0].peak_bytes)):
         if placement.lower_bound >= given.lower_bound or placement.peak_bytes > given.peak_bytes:
             continue
-        if placement.peak_bytes <= given.lower_bound or _searched_peak(trial) <= _searched_peak(views):
+        if placement.peak_bytes <= given.lower_bound or _searched_peak(each) <= _searched_peak(views):
             return orders, given.peak_bytes, placement.peak_bytes
     return None
 

@@ -4,15 +4,15 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from optimizer.graph import Graph, Node, Value
-from optimizer.graph.traits import RESHAPES
 from optimizer.memory.edges import Edge, is_marked_copy
 from optimizer.memory.layout import is_contiguous, shape_of
 from optimizer.memory.policies.vpu import OPTIONAL
 from optimizer.memory.views import Views
+from optimizer.ops.analyses.sameness import node_key
+from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, option
 from optimizer.targets.hardware import is_hardware_op
 from passes.memory.recording import record_views, views_under
-from passes.simplify.sameness import node_key
 
 _STAGES = RESHAPES | {"Concat", "Pad", "Slice", "Split"}
 
@@ -75,7 +75,7 @@ def _copies_result(views: Views, edge: Edge) -> bool:
     """A Reshape's copy goes after it if the result's rows are padded, and else before it."""
     if edge.kind == "reshape":
         return not is_contiguous(shape_of(edge.result), views.root_strides(edge.result), views.element(edge.result))
-    return edge.kind == "cut"
+    return edge.kind == "crop"
 
 
 def _copy_sources(node: Node, copies: dict[Edge, str]) -> Patch | None:

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.operands import known_shape, operand
 from optimizer.graph.tensor import numpy_dtype
-from optimizer.graph.traits import REDUCTIONS
+from optimizer.ops.traits import REDUCTIONS
 from optimizer.rewrite import Refusal, require
 
 _GLANCE = 256  # bytes

@@ -8,21 +8,21 @@ from onnx import TensorProto
 
 from optimizer.graph import Graph, Node, Tensor, Value
 from optimizer.graph.blobs import LARGE
-from optimizer.graph.macs import node_macs
 from optimizer.graph.operands import constant_tensor
-from optimizer.graph.quantization import QUANTIZATION
 from optimizer.graph.schemas import find_schema
 from optimizer.graph.tensor import byte_size
-from optimizer.graph.traits import is_deterministic
+from optimizer.ops.analyses.quantization import QUANTIZATION
+from optimizer.ops.cost import node_macs
+from optimizer.ops.traits import is_deterministic
 from optimizer.rewrite import ANY_FEATURE, Context, Pass, Patch, Refusal, Size, graph_rule, option, require, rule
-from optimizer.sizes import format_size
+from optimizer.units import format_size
 from passes.simplify.folding.budget import Budget, budget_of
 from passes.simplify.folding.evaluate import evaluate, with_numpy
+from passes.simplify.folding.groups import Group, computable, connected_groups, result_bytes, without_expansions
 from passes.simplify.folding.kernels import NATIVE_DTYPES, VIEWS, has_kernel
-from passes.simplify.folding.regions import Region, computable, connected_regions, result_bytes, without_expansions
 
 _FEW_ELEMENTS = 8  # up to here a narrow constant is a setting, not a quantized weight
-_ATTEMPTS = 4  # how many layers of results are left to run time in search of a region that does not grow
+_ATTEMPTS = 4  # how many layers of results are left to run time in search of a group that does not grow
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ def fold_small_node(node: Node, context: Context[Options]) -> Patch | None:
         return Patch(node).replace(node.output, node.input())
     reads_values = node.op not in (*VIEWS, "Shape", "Size")
     sizes = [*(tensor.nbytes for tensor in inputs), *(result_bytes(value) or 0 for value in node.outputs)]
-    if not has_kernel(node) or (reads_values and max(sizes) >= LARGE) or (region := Region([node])).growth > 0:
+    if not has_kernel(node) or (reads_values and max(sizes) >= LARGE) or (group := Group([node])).growth > 0:
         return None
     try:
         _check_foldable(node, context.options)
-        return _replacement(region, with_numpy(region), budget_of(node.model))
+        return _replacement(group, with_numpy(group), budget_of(node.model))
     except Refusal:
         return None  # fold-regions meets the node too, and says why
 
@@ -71,47 +71,47 @@ def fold_regions(graph: Graph, context: Context[Options]) -> Iterator[Patch | Re
 
 def _fold(nodes: list[Node], context: Context[Options]) -> Iterator[Patch | Refusal]:
     budget = budget_of(context.model)
-    chosen: list[Region] = []
+    chosen: list[Group] = []
     for _ in range(_ATTEMPTS):
         nodes, expansions = without_expansions(nodes, budget.portion)
-        yield from (_growth_refusal(Region([node])) for node in expansions if computable([node]))
-        regions = connected_regions(nodes := computable(nodes))
-        growing = [region for region in regions if region.growth > 0 and not region.copied_weight()]
-        accepted = [region for region in regions if region.growth <= 0] + budget.affordable(growing)
-        budget.growth += sum(max(region.growth, 0) for region in accepted)
+        yield from (_growth_refusal(Group([node])) for node in expansions if computable([node]))
+        groups = connected_groups(nodes := computable(nodes))
+        growing = [group for group in groups if group.growth > 0 and not group.copied_weight()]
+        accepted = [group for group in groups if group.growth <= 0] + budget.affordable(growing)
+        budget.growth += sum(max(group.growth, 0) for group in accepted)
         chosen += accepted
-        settled = {node for region in accepted for node in region.nodes}
-        for region in regions:
-            if region.nodes[0] not in settled:
-                yield _growth_refusal(region)
-                settled.update(value.producer for value in region.results if value.producer)
+        settled = {node for group in accepted for node in group.nodes}
+        for group in groups:
+            if group.nodes[0] not in settled:
+                yield _growth_refusal(group)
+                settled.update(value.producer for value in group.results if value.producer)
         nodes = computable(node for node in nodes if node not in settled)
     yield from _compute(chosen, budget, context)
 
 
-def _compute(regions: Sequence[Region], budget: Budget, context: Context[Options]) -> Iterator[Patch | Refusal]:
+def _compute(groups: Sequence[Group], budget: Budget, context: Context[Options]) -> Iterator[Patch | Refusal]:
     within_limit = []
-    for region in regions:
-        budget.growth -= max(region.growth, 0)  # it was set aside, and is charged when the region is replaced
-        work = sum(map(_work, region.nodes))
+    for group in groups:
+        budget.growth -= max(group.growth, 0)  # it was set aside, and is charged when the group is replaced
+        work = sum(map(_work, group.nodes))
         if budget.work + work <= context.options.max_work:
             budget.work += work
-            within_limit.append(region)
+            within_limit.append(group)
         else:
             reason = f"its {work:,} operations would pass the limit on folding; raise fold-constants:max-work"
-            yield Refusal(reason, region.nodes[-1])
-    for region, outcome in evaluate(within_limit, context.runtime):
+            yield Refusal(reason, group.nodes[-1])
+    for group, outcome in evaluate(within_limit, context.runtime):
         if isinstance(outcome, Refusal):
             assert outcome.node is not None
             budget.failures[outcome.node.output.name] = outcome.reason
             yield outcome
         else:
-            yield _replacement(region, outcome, budget)
+            yield _replacement(group, outcome, budget)
 
 
-def _replacement(region: Region, results: dict[Value, Tensor], budget: Budget) -> Patch:
-    budget.growth += region.growth
-    patch = Patch(region.nodes[-1], f"{len(region.nodes)} nodes" if len(region.nodes) > 1 else "")
+def _replacement(group: Group, results: dict[Value, Tensor], budget: Budget) -> Patch:
+    budget.growth += group.growth
+    patch = Patch(group.nodes[-1], f"{len(group.nodes)} nodes" if len(group.nodes) > 1 else "")
     for value, tensor in results.items():
         patch.replace(value, tensor)
     return patch.allow(ANY_FEATURE)  # onnxruntime computes whatever our own kernels were not written for
@@ -161,10 +161,10 @@ def _work(node: Node) -> int:
     return elements * math.prod(node.attr("kernel_shape", ()))
 
 
-def _growth_refusal(region: Region) -> Refusal:
-    if weight := region.copied_weight():
-        return Refusal(f"folding it would store a second copy of the tied weight '{weight.name}'", region.nodes[-1])
-    return Refusal(f"folding it would grow the file by {format_size(region.growth)}", region.nodes[-1])
+def _growth_refusal(group: Group) -> Refusal:
+    if weight := group.copied_weight():
+        return Refusal(f"folding it would store a second copy of the tied weight '{weight.name}'", group.nodes[-1])
+    return Refusal(f"folding it would grow the file by {format_size(group.growth)}", group.nodes[-1])
 
 
 FOLD_CONSTANTS = Pass(

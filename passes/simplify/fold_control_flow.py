@@ -8,13 +8,13 @@ from onnx import TensorProto
 from optimizer.graph import Graph, Node, Value
 from optimizer.graph.operands import known_integer
 from optimizer.graph.tensor import numpy_dtype
-from optimizer.graph.traits import RECURRENT
+from optimizer.ops.analyses.sameness import Content, graph_key
+from optimizer.ops.traits import RECURRENT
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
 from optimizer.shapes.contradictions import contradiction_in
 from optimizer.shapes.control import control_shapes
 from passes.simplify import containers
 from passes.simplify.facts import has_common_type
-from passes.simplify.sameness import Content, graph_key
 
 _LOOKAHEAD = 200  # nodes after an If that are searched for a contradiction
 _CONDITION_STEPS = 8
@@ -121,18 +121,18 @@ def _tests_a_size(node: Node) -> bool:
 
 def _leads_to_failure(node: Node, condition: bool, later: Sequence[Node]) -> bool:
     """Follow one branch's results through a patch that is never applied, since a patch infers its nodes' shapes."""
-    trial = Patch(node)
-    supposed = dict(zip(node.outputs, trial.inline(_branch(node, condition)), strict=True))
+    scratch = Patch(node)
+    supposed = dict(zip(node.outputs, scratch.inline(_branch(node, condition)), strict=True))
     pending = [each for each in reversed(later) if each.alive]
     while pending:
         reader = pending.pop()
         inputs = [value and supposed.get(value, value) for value in reader.inputs]
         if reader.op == "If" and inputs[0] and (taken := known_integer(inputs[0])) is not None:
-            results = trial.inline(_branch(reader, taken), captures=supposed)
+            results = scratch.inline(_branch(reader, taken), captures=supposed)
             supposed.update(zip(reader.outputs, results, strict=True))
         elif inputs != reader.inputs and not reader.subgraphs:
-            supposed.update(zip(reader.outputs, trial.copy(reader, inputs).outputs, strict=True))
-    return any(map(_has_wrong_rank, trial.nodes))
+            supposed.update(zip(reader.outputs, scratch.copy(reader, inputs).outputs, strict=True))
+    return any(map(_has_wrong_rank, scratch.nodes))
 
 
 def _has_wrong_rank(node: Node) -> bool:

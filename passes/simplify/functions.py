@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from onnx import FunctionProto, ModelProto
 
 from optimizer.graph import Graph
-from optimizer.graph.functions import callee_key, function_key, nested_protos
+from optimizer.graph.proto.functions import callee_key, function_key, nested_protos
 from optimizer.rewrite import Patch
 
 

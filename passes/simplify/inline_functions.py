@@ -9,11 +9,11 @@ from onnx import FunctionProto, ModelProto, TensorProto
 
 from optimizer.errors import ModelError
 from optimizer.graph import Graph, Model, Node
-from optimizer.graph.from_proto import graph_from_proto
-from optimizer.graph.functions import FunctionKey, called_body, callee_key, function_key, nested_protos
+from optimizer.graph.proto.functions import FunctionKey, called_body, callee_key, function_key, nested_protos
+from optimizer.graph.proto.read import graph_from_proto
 from optimizer.graph.schemas import find_schema
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, graph_rule, option, require
-from optimizer.sizes import format_size
+from optimizer.units import format_size
 from passes.simplify.folding.budget import budget_of
 from passes.simplify.functions import without_unused_imports
 

@@ -4,11 +4,11 @@ from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterator
 
 from optimizer.graph import Graph, Node, Value
-from optimizer.graph.quantization import is_inside_unit
 from optimizer.graph.schemas import find_schema
-from optimizer.graph.traits import is_deterministic
+from optimizer.ops.analyses.quantization import is_inside_unit
+from optimizer.ops.analyses.sameness import Content, node_key
+from optimizer.ops.traits import is_deterministic
 from optimizer.rewrite import ANY_FEATURE, Context, Pass, Patch, graph_rule
-from passes.simplify.sameness import Content, node_key
 
 _SMALL_BYTES = 1024
 _Scope = dict[Hashable, Node]

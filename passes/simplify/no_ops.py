@@ -7,10 +7,10 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import constant_array, operand
-from optimizer.graph.signed_zeros import require_zero_sign_unread
 from optimizer.graph.tensor import numpy_dtype
-from optimizer.graph.traits import RESHAPES, is_training
 from optimizer.graph.windows import Window, windows_of
+from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
+from optimizer.ops.traits import RESHAPES, is_training
 from optimizer.rewrite import Context, Pass, Patch, require, rule
 from passes.simplify.cuts import cuts_of, piece_of
 from passes.simplify.facts import (

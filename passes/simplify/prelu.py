@@ -8,8 +8,8 @@ from onnx import TensorProto
 
 from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array
-from optimizer.graph.rounding import require_no_step_after
-from optimizer.graph.signed_zeros import require_zero_sign_unread
+from optimizer.ops.analyses.rounding import require_no_step_after
+from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.rewrite import Patch, Refusal, require, rule
 
 _MAX_FACTORS = 4

@@ -9,10 +9,10 @@ import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Node, Tensor, Value
-from optimizer.graph.features import is_reviewed
 from optimizer.graph.operands import operand
 from optimizer.graph.tensor import numpy_dtype
-from optimizer.graph.traits import RESHAPES
+from optimizer.ops.features import is_reviewed
+from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context
 from passes.simplify.facts import FLOATS, uniform_value
 

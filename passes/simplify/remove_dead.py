@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from operator import gt
 
 from optimizer.graph import Graph, Node, Value
-from optimizer.graph.traits import RECURRENT
+from optimizer.ops.traits import RECURRENT
 from optimizer.rewrite import Context, Pass, Patch, graph_rule, require, rule
 from passes.simplify.functions import without_unused_imports
 

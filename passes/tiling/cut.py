@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from optimizer.graph import Node, Value
-from passes.tiling.builder import Builder, Rows
+from passes.tiling.emit.builder import Builder, Rows
 
 Direction: TypeAlias = Literal["rows", "channels"]
 

@@ -5,17 +5,16 @@ from collections.abc import Callable, Iterable
 
 from onnx import TensorProto
 
-from optimizer.errors import Refusal
 from optimizer.graph import Node, Value
-from optimizer.graph.features import require_familiar
 from optimizer.graph.operands import fixed_shape, operand
-from optimizer.graph.rounding import require_no_tie_after
-from optimizer.graph.traits import BROADCASTING, GLOBAL_POOLS, POOLS, REDUCTIONS, RESHAPES, UNARY
-from optimizer.rewrite import require
-from passes.channels import is_channelwise
+from optimizer.ops.analyses.rounding import require_no_tie_after
+from optimizer.ops.features import require_familiar
+from optimizer.ops.traits import BROADCASTING, GLOBAL_POOLS, POOLS, REDUCTIONS, RESHAPES, UNARY
+from optimizer.rewrite import Refusal, require
 from passes.simplify.facts import axis_of
 from passes.tiling.cut import Cut, Direction, Grid, Reach, Tile
 from passes.tiling.spatial_cuts import cut_depth_to_space, cut_pad, cut_resize, cut_slice, cut_window
+from passes.vpu.channels import is_channelwise
 
 CHANNEL_BLOCK = 16
 """Vectorized convolutions work on blocks of up to this many channels."""

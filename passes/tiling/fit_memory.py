@@ -3,18 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from optimizer.errors import Refusal
 from optimizer.graph import Graph
 from optimizer.memory.dynamic import dynamic_inputs
 from optimizer.memory.plan import plan_memory
-from optimizer.rewrite import Context, Pass, Patch, graph_rule, option
+from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, option
 from optimizer.rewrite.apply import apply
-from optimizer.sizes import parse_size
+from optimizer.units import parse_size
 from passes.memory.schedule import find_better_orders
-from passes.tiling.emit import tile_graph
-from passes.tiling.fitting import Fitter, Trial, copy_model, moved_to
-from passes.tiling.timeline import Timeline
-from passes.tiling.waiting import shrink_waiting
+from passes.tiling.emit.patch import tile_graph
+from passes.tiling.search.fitting import Attempt, Fitter, copy_model, moved_to
+from passes.tiling.search.waiting import shrink_waiting
+from passes.tiling.sections.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Options:
 
 @graph_rule
 def tile_to_budget(graph: Graph, context: Context[Options]) -> Iterator[Patch]:
-    """f(x) = concat(f(x[rows that a tile needs]) for each tile), for the regions that are over the budget."""
+    """f(x) = concat(f(x[rows that a tile needs]) for each tile), for the sections that are over the budget."""
     text, figures = context.options.budget, context.figures
     budget = 0 if text.strip().lower() == "min" else parse_size(text)
     if graph.owner is not None or "regions" in figures:
@@ -59,38 +58,38 @@ def _arena(context: Context[Options], budget: int) -> int:
 def _tile(graph: Graph, context: Context[Options], budget: int, peak: int) -> Iterator[Patch]:
     target, options = context.target, context.options
     max_tiles = _most_tiles(Timeline(graph, target), options)
-    trial = Fitter(context.model, target, peak, max_tiles, options.gates).best(budget)
-    worth_recomputing = trial.peak // 8
-    if trial.peak > budget and (better := _with_less_waiting(context, budget, trial, worth_recomputing, max_tiles)):
-        trial = better
+    attempt = Fitter(context.model, target, peak, max_tiles, options.gates).best(budget)
+    worth_recomputing = attempt.peak // 8
+    if attempt.peak > budget and (better := _with_less_waiting(context, budget, attempt, worth_recomputing, max_tiles)):
+        attempt = better
         yield from shrink_waiting(graph, target, worth_recomputing)
-    if trial.peak > budget:
-        context.figures["blocker"] = trial.blocker
-    if trial.tilings:
-        context.figures["regions"] = len(trial.tilings)
-        yield tile_graph(graph, moved_to(Timeline(graph, target), trial.tilings), options.gates)
+    if attempt.peak > budget:
+        context.figures["blocker"] = attempt.blocker
+    if attempt.tilings:
+        context.figures["regions"] = len(attempt.tilings)
+        yield tile_graph(graph, moved_to(Timeline(graph, target), attempt.tilings), options.gates)
 
 
 def _most_tiles(timeline: Timeline, options: Options) -> int:
-    """Bounds the size of the tiled graph, and with it the time of each trial."""
+    """Bounds the size of the tiled graph, and with it the time of each attempt."""
     large = sum(16 * sum(map(timeline.held, node.outputs)) >= timeline.peak for node in timeline.nodes)
     return min(options.max_tiles, max(options.max_copies // max(large, 1), 4))
 
 
 def _with_less_waiting(
-    context: Context[Options], budget: int, rival: Trial, smallest: int, max_tiles: int
-) -> Trial | None:
+    context: Context[Options], budget: int, rival: Attempt, smallest: int, max_tiles: int
+) -> Attempt | None:
     copy, options = copy_model(context.model), context.options
     if not [apply(patch, FIT_MEMORY.name) for patch in shrink_waiting(copy.graph, context.target, smallest)]:
         return None
     peak = plan_memory(copy, context.target, steps=0).peak_bytes
-    trial = Fitter(copy, context.target, peak, max_tiles, options.gates).best(budget)
-    return trial if trial.peak < rival.peak else None
+    attempt = Fitter(copy, context.target, peak, max_tiles, options.gates).best(budget)
+    return attempt if attempt.peak < rival.peak else None
 
 
 FIT_MEMORY = Pass(
     name="fit-memory",
-    summary="Reorder, then tile the regions that are over a memory budget. This is what --memory-budget runs.",
+    summary="Reorder, then tile the sections that are over a memory budget. This is what --memory-budget runs.",
     rules=[tile_to_budget],
     options=Options,
     helps="When the activations do not fit the memory of the device.",

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-from optimizer.errors import Refusal
 from optimizer.graph import Graph, Node
 from optimizer.memory.dynamic import dynamic_inputs
-from optimizer.rewrite import Context, Pass, Patch, Size, graph_rule, option
+from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, graph_rule, option
 from passes.tiling.cut import Direction
-from passes.tiling.emit import Tiling, tile_graph
-from passes.tiling.estimate import Estimate
-from passes.tiling.recompute import with_recomputation
-from passes.tiling.region import Region, regions_ending_at
-from passes.tiling.search import cuts_columns
-from passes.tiling.timeline import Timeline, works_in_place
+from passes.tiling.emit.patch import Tiling, tile_graph
+from passes.tiling.search.estimate import Estimate
+from passes.tiling.search.paths import cuts_columns
+from passes.tiling.search.recompute import with_recomputation
+from passes.tiling.sections.section import Section, sections_ending_at
+from passes.tiling.sections.timeline import Timeline, works_in_place
 
 
 @dataclass(frozen=True)
@@ -51,10 +50,10 @@ def _tile(graph: Graph, context: Context[Options], direction: Direction, mark: s
         last = graph.nodes[stop - 1]
         reads_large = any(timeline.held(value) > limit for value in last.reads())
         if (reads_large or _is_activation_of_reader(timeline, last, limit)) and (
-            region := _longest_region(timeline, stop, set(starts), direction, limit)
+            section := _longest_section(timeline, stop, set(starts), direction, limit)
         ):
-            tilings.append(_with_tiles(region, options.tiles))
-            stop = region.start
+            tilings.append(_with_tiles(section, options.tiles))
+            stop = section.start
             continue
         if reads_large:
             yield Refusal(timeline.why_uncut(last) or f"its input is not made by {direction}, or is needed whole", last)
@@ -64,29 +63,31 @@ def _tile(graph: Graph, context: Context[Options], direction: Direction, mark: s
 
 
 def _is_activation_of_reader(timeline: Timeline, node: Node, limit: int) -> bool:
-    """Runtimes fuse such a node with the one before, so a region should not end between them."""
+    """Runtimes fuse such a node with the one before, so a section should not end between them."""
     producer = node.input().producer if works_in_place(node) and len(node.inputs) == 1 else None
     return producer is not None and any(timeline.held(value) > limit for value in producer.reads())
 
 
-def _longest_region(timeline: Timeline, stop: int, starts: set[int], direction: Direction, limit: int) -> Region | None:
+def _longest_section(
+    timeline: Timeline, stop: int, starts: set[int], direction: Direction, limit: int
+) -> Section | None:
     last = timeline.nodes[stop - 1]
-    regions = (
-        region
+    sections = (
+        section
         for variant, cut in enumerate(timeline.cuts(last))
         if not cuts_columns(last, cut)
-        for region in list(regions_ending_at(timeline, stop, variant, starts))[-1:]
-        if {each.direction for each in region.cuts.values()} - {None} == {direction}
-        and any(region.makes(v) and v not in region.exits and timeline.held(v) > limit for v in region.reads)
+        for section in list(sections_ending_at(timeline, stop, variant, starts))[-1:]
+        if {each.direction for each in section.cuts.values()} - {None} == {direction}
+        and any(section.makes(v) and v not in section.exits and timeline.held(v) > limit for v in section.reads)
     )
-    return min(regions, key=lambda region: region.start, default=None)
+    return min(sections, key=lambda section: section.start, default=None)
 
 
-def _with_tiles(region: Region, tiles: int) -> Tiling:
-    plain = Estimate(region)
-    rows = max(cut.size for cut in region.cuts.values())
+def _with_tiles(section: Section, tiles: int) -> Tiling:
+    plain = Estimate(section)
+    rows = max(cut.size for cut in section.cuts.values())
     pitch = Fraction(-(-round((1 + plain.lead) * rows) // tiles), rows)
-    return Tiling(region, pitch, with_recomputation(plain, pitch).recomputed)
+    return Tiling(section, pitch, with_recomputation(plain, pitch).recomputed)
 
 
 TILE_ROWS = Pass(

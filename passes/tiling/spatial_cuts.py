@@ -6,8 +6,8 @@ from optimizer.graph import Node, Value
 from optimizer.graph.operands import constant_array, fixed_shape, operand
 from optimizer.graph.windows import Window, window_attributes, windows_of
 from optimizer.rewrite import require
-from passes.tiling.builder import Rows
 from passes.tiling.cut import Cut, Grid, Reach, Tile
+from passes.tiling.emit.builder import Rows
 
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _INTERPOLATION_MARGINS = {"nearest": 1, "linear": 1, "bilinear": 1, "cubic": 2}

@@ -7,9 +7,9 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Tensor, Value
 from optimizer.graph.operands import constant_tensor
-from optimizer.graph.rounding import require_no_tie_after
+from optimizer.ops.analyses.rounding import require_no_tie_after
+from optimizer.ops.floors import ordered
 from optimizer.rewrite import Pass, Patch, require, rule
-from optimizer.shapes.floors import ordered
 from passes.reshaping import can_reshape, reshaped
 
 _MAX_KERNEL = 8

@@ -6,9 +6,9 @@ from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
 from optimizer.graph.windows import Window, windows_of
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, option, require, rule
-from optimizer.sizes import format_size
 from optimizer.targets.hardware import hardware_obstacles
-from passes.channels import conv_for_channels, copy_for_channels, nodes_up_to_pool, parameter_shape
+from optimizer.units import format_size
+from passes.vpu.channels import conv_for_channels, copy_for_channels, nodes_up_to_pool, parameter_shape
 
 TILE_MARK = "tile of a Conv"
 

@@ -2,7 +2,7 @@
 
 from optimizer.graph import Node
 from optimizer.rewrite import Pass, Patch, require, rule
-from passes.channels import conv_for_channels, parameter_shape
+from passes.vpu.channels import conv_for_channels, parameter_shape
 
 
 @rule("Conv")

@@ -2,9 +2,9 @@
 
 from optimizer.graph import Node
 from optimizer.graph.operands import known_shape
-from optimizer.graph.traits import ACTIVATIONS
+from optimizer.ops.traits import ACTIVATIONS
 from optimizer.rewrite import Pass, Patch, Refusal, rule
-from passes.channels import copy_for_channels, nodes_up_to_pool, read_elsewhere
+from passes.vpu.channels import copy_for_channels, nodes_up_to_pool, read_elsewhere
 from passes.vpu.split_conv_pool import SPLIT_CONV_POOL
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from optimizer.graph.from_proto import subgraph_protos
+from optimizer.graph.proto.read import subgraph_protos
 
 # Attributes that became inputs, and the opset in which they did. Kept apart from the product's table on purpose.
 _INPUTS_SINCE = {"Clip": 11, "Pad": 11, "ReduceSum": 13, "Slice": 10, "Split": 13, "Squeeze": 13, "Unsqueeze": 13}

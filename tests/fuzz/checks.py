@@ -8,7 +8,7 @@ import onnx
 from onnx import numpy_helper
 
 from optimizer.errors import UsageError
-from optimizer.graph.from_proto import nested_node_protos, subgraph_protos
+from optimizer.graph.proto.read import nested_node_protos, subgraph_protos
 from optimizer.io.load import load_model
 from tests import harness
 from tests.fuzz.undefined import is_undefined

@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from optimizer.graph.traits import RANDOM
 from optimizer.io.load import load_model
+from optimizer.ops.traits import RANDOM
 from optimizer.pipeline import build_pipeline
 from optimizer.targets import load_target
 from tests import harness

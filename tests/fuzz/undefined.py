@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from optimizer.graph.from_proto import subgraph_protos
-from optimizer.shapes.elements import INTEGER_RANGES
+from optimizer.graph.proto.read import subgraph_protos
+from optimizer.ops.elements import INTEGER_RANGES
 from tests import harness
 
 _EDGE = 3e38

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from optimizer.graph.from_proto import nested_node_protos, subgraph_protos
+from optimizer.graph.proto.read import nested_node_protos, subgraph_protos
 from tests import harness
 
 

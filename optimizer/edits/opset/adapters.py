@@ -7,8 +7,7 @@ from onnx import TensorProto
 
 from optimizer.edits.opset.draft import Draft, adapts
 from optimizer.edits.opset.indexing import move_attributes
-from optimizer.errors import Refusal
-from optimizer.graph import Node
+from optimizer.graph import Node, Refusal
 from optimizer.graph.operands import constant_tensor
 from optimizer.graph.tensor import dtype_name, numpy_dtype
 

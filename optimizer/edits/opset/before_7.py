@@ -3,9 +3,9 @@
 import numpy as np
 
 from optimizer.edits.opset.draft import Draft, adapts
-from optimizer.errors import Refusal
+from optimizer.graph import Refusal
 from optimizer.graph.schemas import attribute_defaults
-from optimizer.graph.traits import is_training
+from optimizer.ops.traits import is_training
 
 
 @adapts(v6="Selu")

@@ -4,13 +4,13 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
 from optimizer.edits.opset.nodes import convert_node
 from optimizer.edits.opset.signature import tensor_type
-from optimizer.errors import Refusal, UsageError
-from optimizer.graph import Graph
-from optimizer.graph.from_proto import model_from_proto
+from optimizer.errors import UsageError
+from optimizer.graph import Graph, Refusal
 from optimizer.graph.ir import standard_opset
+from optimizer.graph.proto.read import model_from_proto
+from optimizer.graph.proto.validate import validate
+from optimizer.graph.proto.write import Skeleton
 from optimizer.graph.schemas import find_schema
-from optimizer.graph.to_proto import Skeleton
-from optimizer.graph.validate import validate
 from optimizer.shapes import infer_model
 
 OLDEST_OPSET = 7

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
-from optimizer.errors import Refusal
-from optimizer.graph import Array, Node, Value
+from optimizer.graph import Array, Node, Refusal, Value
 from optimizer.graph.attributes import decode_attribute, encode_attribute
 from optimizer.graph.dims import Shape
 from optimizer.graph.operands import constant_array, known_shape
 from optimizer.graph.schemas import attribute_defaults, attribute_types
 from optimizer.graph.tensor import numpy_dtype
-from optimizer.shapes.elements import numbers
+from optimizer.ops.elements import numbers
 
 
 class Draft:

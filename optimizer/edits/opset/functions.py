@@ -8,8 +8,8 @@ from onnx.inliner import inline_local_functions
 from optimizer.edits.opset.nodes import revisions_of
 from optimizer.edits.opset.revisions import is_plain
 from optimizer.errors import UsageError
-from optimizer.graph.from_proto import nested_node_protos, without
-from optimizer.graph.functions import FunctionKey, called_body, callee_key, function_key
+from optimizer.graph.proto.functions import FunctionKey, called_body, callee_key, function_key
+from optimizer.graph.proto.read import nested_node_protos, without
 from optimizer.graph.schemas import find_schema
 
 

@@ -4,12 +4,11 @@ import numpy as np
 from onnx import AttributeProto, TensorProto
 
 from optimizer.edits.opset.draft import Draft, adapts, known_dtype
-from optimizer.errors import Refusal
-from optimizer.graph import Value
+from optimizer.graph import Refusal, Value
 from optimizer.graph.operands import MOVED_ATTRIBUTES, known_shape
 from optimizer.graph.schemas import attribute_types
 from optimizer.graph.tensor import numpy_dtype
-from optimizer.graph.traits import REDUCTIONS
+from optimizer.ops.traits import REDUCTIONS
 
 _OTHER_REDUCTIONS = " ".join(REDUCTIONS - {"ReduceSum"})
 

@@ -8,11 +8,10 @@ from optimizer.edits.opset import adapters, before_7, indexing, windows  # noqa:
 from optimizer.edits.opset.draft import ADAPTERS, Draft
 from optimizer.edits.opset.revisions import is_plain
 from optimizer.edits.opset.signature import check_types, fit_signature
-from optimizer.errors import Refusal
-from optimizer.graph import Node
+from optimizer.graph import Node, Refusal
 from optimizer.graph.schemas import attribute_defaults, attribute_types, find_schema
 from optimizer.graph.tensor import dtype_name
-from optimizer.graph.traits import RANDOM
+from optimizer.ops.traits import RANDOM
 
 _NO_KERNEL_FROM = {
     **dict.fromkeys(("Affine", "Crop", "DynamicSlice", "GRUUnit", "GivenTensorFill", "ImageScaler"), 10),

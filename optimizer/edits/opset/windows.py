@@ -3,7 +3,7 @@
 import numpy as np
 
 from optimizer.edits.opset.draft import Draft, adapts
-from optimizer.errors import Refusal
+from optimizer.graph import Refusal
 from optimizer.graph.windows import window_attributes, windows_of
 
 

@@ -1,10 +1,10 @@
 """The clDNN policy: three sweeps, for Concat, crop and Reshape. None touches a graph output."""
 
 from optimizer.graph import Node, Value
-from optimizer.graph.traits import ELEMENTWISE, GLOBAL_POOLS, POOLS
 from optimizer.memory.edges import Edge
 from optimizer.memory.layout import shape_of
 from optimizer.memory.views import Views
+from optimizer.ops.traits import ELEMENTWISE, GLOBAL_POOLS, POOLS
 
 _STRIDED_WRITERS = (
     ELEMENTWISE
@@ -22,7 +22,7 @@ def choose_views(views: Views) -> None:
         elif node.op == "Pad":
             views.copies[edges[0]] = "clDNN does not pad in place"
     for edge in views.all_edges():
-        if edge.kind == "cut":
+        if edge.kind == "crop":
             _crop_in_place(views, edge)
     for edge in views.all_edges():
         if edge.kind == "reshape":

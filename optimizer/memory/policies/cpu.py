@@ -9,11 +9,11 @@ from __future__ import annotations
 from bisect import bisect_right
 
 from optimizer.graph import Node, Value
-from optimizer.graph.traits import ELEMENTWISE, is_training
 from optimizer.memory.edges import Edge, is_marked_copy
 from optimizer.memory.layout import compact_size, is_contiguous, offset_of, shape_of
 from optimizer.memory.load import Load
 from optimizer.memory.views import Link, Views
+from optimizer.ops.traits import ELEMENTWISE, is_training
 
 _MAX_CELLS_COMPARED = 512
 _RAISES_PEAK = "a view would keep the larger tensor in memory for longer, and raise the peak"
@@ -112,7 +112,7 @@ class _Planner:
         cells = [self._cell(value) for value in views.lifetimes.first]
         blocks = ((*cell.span, self._size(cell)) for cell in dict.fromkeys(cells))
         load = Load(len(views.lifetimes.steps), blocks)
-        # A cut first: if its result were in a Concat already, it could not be a view of its source.
+        # A crop first: if its result were in a Concat already, it could not be a view of its source.
         # Only a join into a graph output goes before that, since it takes its parts out of the arena altogether.
         waiting = sorted(self._nestings, key=lambda nesting: self._turn(nesting[1][0]))
         waiting = [(step, self._nest_some(step, edges, load, 0)) for step, edges in waiting]
@@ -121,7 +121,7 @@ class _Planner:
             views.copies.update(dict.fromkeys(self._nest_some(step, edges, load, peak), _RAISES_PEAK))
 
     def _turn(self, edge: Edge) -> int:
-        if edge.kind == "cut":
+        if edge.kind == "crop":
             return 1
         return 0 if self.cells[edge.whole].external == "output" else 2
 
@@ -169,7 +169,7 @@ class _Planner:
                 views.copies[edge] = f"'{edge.part.name}' would not be contiguous in '{edge.whole.name}'"
             else:
                 possible.append(edge)
-                if edge.kind == "cut":
+                if edge.kind == "crop":
                     source = self._cell(edge.source)
                     until = len(views.lifetimes.steps) if source.external else max(source.last, source.lent_until)
                     self._cell(edge.result).lent_until = until

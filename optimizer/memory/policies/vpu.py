@@ -23,7 +23,7 @@ def choose_views(views: Views) -> None:
                 views.share(edge)
         if optional:
             _eliminate_copies(views, list(optional.values()), cmx)
-    # A parent that passed its trial is placed before the rest, or the trial would have proved nothing.
+    # A parent that was found to fit is placed before the rest, or else it might fit no longer.
     views.fast = dict.fromkeys(cmx.parents) | views.fast
 
 
@@ -67,7 +67,7 @@ def _eliminate_copies(views: Views, edges: list[Edge], cmx: "_Cmx") -> None:
 
 
 class _Cmx:
-    """A trial allocation of the fast memory."""
+    """A tentative allocation of the fast memory."""
 
     def __init__(self, views: Views, results: list[Value]) -> None:
         self._views = views

@@ -9,16 +9,16 @@ import numpy as np
 from optimizer.edits.batches import Batch
 from optimizer.errors import InconclusiveError
 from optimizer.graph import Array, Node
+from optimizer.graph.proto.write import Skeleton
 from optimizer.graph.tensor import onnx_dtype
-from optimizer.graph.to_proto import Skeleton
-from optimizer.graph.traits import is_deterministic
+from optimizer.inputs.probes import Probe
+from optimizer.inputs.random_values import Style
+from optimizer.ops.traits import is_deterministic
 from optimizer.runtime.child import CrashError, HangError, RunError
-from optimizer.verify.audit import rounding_error
-from optimizer.verify.closeness import Difference, holds_floats, measure
 from optimizer.verify.edits.runner import Runner, unchecked
 from optimizer.verify.edits.stacking import are_distinct, keeps_apart, measure_batch
-from optimizer.verify.probes import Probe
-from optimizer.verify.values import Style
+from optimizer.verify.local.check import rounding_error
+from optimizer.verify.tolerance import Difference, holds_floats, measure
 
 _MAX_GROUPS = 64
 """Each is a run of the original."""
@@ -27,7 +27,7 @@ _MAX_SUSPECTS = 32
 _CHAOS_MARGIN = 10
 
 
-class _Trial(NamedTuple):
+class _BatchRun(NamedTuple):
     """One batch, and the original's runs on its groups of samples."""
 
     model: Skeleton
@@ -109,7 +109,7 @@ class BatchCheck:
     def _old_sizes(self) -> dict[tuple[str, int], int]:
         return {axis.place: axis.old or 0 for axis in self._edit.opened}
 
-    def _try(self, size: int, turn: int, style: Style) -> _Trial:
+    def _try(self, size: int, turn: int, style: Style) -> _BatchRun:
         runner, batch, edit = self._runner, self._batch, self._edit
         sizes = self._old_sizes() | batch.at(size)
         is_taken = all(axis.new in (None, sizes[axis.place]) for axis in edit.axes if axis.place in sizes)
@@ -129,24 +129,24 @@ class BatchCheck:
             parts = [runner.run(edit.original, group) for group in groups]
         except RunError as error:
             raise runner.obstacle(error) from None
-        return _Trial(model, size, run.probe, groups, run.outputs, parts)
+        return _BatchRun(model, size, run.probe, groups, run.outputs, parts)
 
-    def _judge(self, trial: _Trial) -> None:
-        """Settle the outputs that this trial shows to be right, and refuse if it shows one to be wrong."""
+    def _judge(self, batch_run: _BatchRun) -> None:
+        """Settle the outputs that this batch_run shows to be right, and refuse if it shows one to be wrong."""
         for output in self._outputs:
-            difference = self._measure(trial, output)
-            is_shown = difference.agrees and self._is_distinct(trial, output)
+            difference = self._measure(batch_run, output)
+            is_shown = difference.agrees and self._is_distinct(batch_run, output)
             if difference.agrees and (
-                output not in self._unsettled or (is_shown and holds_floats(trial.actual[output]))
+                output not in self._unsettled or (is_shown and holds_floats(batch_run.actual[output]))
             ):
                 self._unsettled.pop(output, None)
-            elif obstacle := self._look_inside(trial, output, difference, is_shown):
+            elif obstacle := self._look_inside(batch_run, output, difference, is_shown):
                 if output in self._unsettled or not (difference.agrees or self._is_random(output)):
                     self._unsettled[output] = obstacle
             else:
                 self._unsettled.pop(output, None)
 
-    def _look_inside(self, trial: _Trial, output: str, difference: Difference, is_shown: bool) -> str | None:
+    def _look_inside(self, batch_run: _BatchRun, output: str, difference: Difference, is_shown: bool) -> str | None:
         """An output that is flat, discrete, random or chaotic is judged by the tensors that it is computed from.
 
         Returns what keeps it from being settled.
@@ -158,12 +158,12 @@ class BatchCheck:
         suspects = {value.name: node for node in flow.suspects(output)[:_MAX_SUSPECTS] for value in node.outputs}
         suspects = {} if difference.agrees else {name: node for name, node in suspects.items() if name}
         suspects |= {value.name: value.producer for value in flow.frontier(output) if value.producer}
-        inside = self._with_inner_values(trial, list(suspects))
+        inside = self._with_inner_values(batch_run, list(suspects))
         wrong = [name for name in suspects if not self._measure(inside, name).agrees]
         is_clear = all(name not in wrong and self._is_distinct(inside, name) for name in frontier)
         noise = None
         if not difference.agrees or wrong:
-            noise = self._noise(trial, output, difference)
+            noise = self._noise(batch_run, output, difference)
         if any(name in wrong for name in frontier) and not noise:
             cause = flow.mixing(output) or f"they first differ at {_named(suspects[wrong[0]])}"
             raise self._batch.refusal(output, cause if difference.agrees else f"it {difference}, and {cause}")
@@ -179,17 +179,17 @@ class BatchCheck:
             raise self._batch.refusal(output, f"it {difference}")
         return f"{difference}, though no node is seen to mix them; pass --rtol if that is rounding"
 
-    def _with_inner_values(self, trial: _Trial, names: list[str]) -> _Trial:
-        if set(names) <= set(trial.actual):
-            return trial
+    def _with_inner_values(self, batch_run: _BatchRun, names: list[str]) -> _BatchRun:
+        if set(names) <= set(batch_run.actual):
+            return batch_run
         try:
-            actual = self._runner.run(trial.model, trial.whole, names)
-            parts = [self._runner.run(self._edit.original, group, names) for group in trial.groups]
+            actual = self._runner.run(batch_run.model, batch_run.whole, names)
+            parts = [self._runner.run(self._edit.original, group, names) for group in batch_run.groups]
         except RunError as error:
             raise self._runner.obstacle(error) from None
-        return trial._replace(actual=actual, parts=parts)
+        return batch_run._replace(actual=actual, parts=parts)
 
-    def _noise(self, trial: _Trial, output: str, seen: Difference) -> str | None:
+    def _noise(self, batch_run: _BatchRun, output: str, seen: Difference) -> str | None:
         """Why the output may differ although no samples mix."""
         if self._is_random(output):
             return "is random"
@@ -202,11 +202,11 @@ class BatchCheck:
             return np.asarray(fed * (1 + error)).astype(fed.dtype)
 
         with suppress(RunError):
-            feeds = trial.groups[0].feeds
+            feeds = batch_run.groups[0].feeds
             changes = {name: nudged(feeds[name]) for name in self._axes if holds_floats(feeds[name])}
-            probe = trial.groups[0]._replace(feeds=feeds | changes)
+            probe = batch_run.groups[0]._replace(feeds=feeds | changes)
             result = self._runner.run(self._edit.original, probe)[output]
-            moved = measure(trial.parts[0][output], result, self._runner.tolerance)
+            moved = measure(batch_run.parts[0][output], result, self._runner.tolerance)
             if moved.unlike or moved.absolute * _CHAOS_MARGIN >= seen.absolute:
                 return "amplifies rounding"
         return None
@@ -214,12 +214,12 @@ class BatchCheck:
     def _is_random(self, output: str) -> bool:
         return self._runner.seeds.are_needed and not all(map(is_deterministic, self._flow.upstream(output)))
 
-    def _measure(self, trial: _Trial, name: str) -> Difference:
-        parts = [part[name] for part in trial.parts]
-        return measure_batch(parts, trial.actual[name], trial.size, self._batch.group, self._runner.tolerance)
+    def _measure(self, batch_run: _BatchRun, name: str) -> Difference:
+        parts = [part[name] for part in batch_run.parts]
+        return measure_batch(parts, batch_run.actual[name], batch_run.size, self._batch.group, self._runner.tolerance)
 
-    def _is_distinct(self, trial: _Trial, name: str) -> bool:
-        return are_distinct([part[name] for part in trial.parts], self._runner.tolerance)
+    def _is_distinct(self, batch_run: _BatchRun, name: str) -> bool:
+        return are_distinct([part[name] for part in batch_run.parts], self._runner.tolerance)
 
 
 def _named(node: Node) -> str:

@@ -10,20 +10,20 @@ from onnx import ModelProto, ValueInfoProto
 from optimizer.edits.interface import required_input_names, with_sizes
 from optimizer.edits.shape_edit import Place, ShapeEdit
 from optimizer.errors import InconclusiveError, ModelError, OptError, UsageError
-from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.proto.write import Skeleton
+from optimizer.inputs.datasets import Datasets
+from optimizer.inputs.probes import Probe, Prober
+from optimizer.inputs.random_values import Style
 from optimizer.io.load import build_model
 from optimizer.runtime.child import CrashError, HangError, MissingKernelError, RunError, Runtime
 from optimizer.shapes.declared import is_fixed
-from optimizer.verify.closeness import END_TO_END
-from optimizer.verify.datasets import Datasets
 from optimizer.verify.interface import declared_inputs, is_invalid
-from optimizer.verify.piecewise import Piecewise
-from optimizer.verify.probes import Probe, Prober
-from optimizer.verify.seeds import Seeds
-from optimizer.verify.session import Session
+from optimizer.verify.runs.piecewise import Piecewise
+from optimizer.verify.runs.records import Run, brief
+from optimizer.verify.runs.seeds import Seeds
+from optimizer.verify.runs.session import Session
 from optimizer.verify.settings import VerifySettings
-from optimizer.verify.trials import Run, brief
-from optimizer.verify.values import Style
+from optimizer.verify.tolerance import END_TO_END
 
 _ATTEMPTS = 40
 
@@ -63,8 +63,8 @@ class Runner:
         """Inputs of these sizes, filled with the user's as far as those reach, which are stacked along `batch`."""
         return self._probes(with_sizes(self.edit.edited, {**self.pinned, **sizes}), turn, style, batch or {})
 
-    def _probes(self, trial: Skeleton, turn: int, style: Style, batch: Mapping[str, int]) -> Iterator[Probe]:
-        model = build_model(trial)
+    def _probes(self, sized: Skeleton, turn: int, style: Style, batch: Mapping[str, int]) -> Iterator[Probe]:
+        model = build_model(sized)
         self._prober = prober = Prober(model, model.graph.walk(), self._settings)
         self.is_cheap = prober.is_cheap
         for probe in itertools.islice(prober.attempts(turn, style, []), _ATTEMPTS):

@@ -9,10 +9,10 @@ from optimizer.errors import InconclusiveError, UsageError
 from optimizer.io.load import build_model
 from optimizer.runtime.child import CrashError, HangError, RunError, Runtime
 from optimizer.shapes import find_contradiction
-from optimizer.verify.closeness import measure
 from optimizer.verify.edits.batch import BatchCheck
 from optimizer.verify.edits.runner import Runner
 from optimizer.verify.settings import VerifySettings
+from optimizer.verify.tolerance import measure
 
 
 def check_shape_edit(edit: ShapeEdit, settings: VerifySettings) -> str:

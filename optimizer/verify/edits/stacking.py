@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from optimizer.graph import Array
-from optimizer.verify.closeness import Difference, Tolerance, measure, worst
+from optimizer.verify.tolerance import Difference, Tolerance, measure, worst
 
 
 def measure_batch(parts: Sequence[Any], actual: Any, size: int, group: int, tolerance: Tolerance) -> Difference:

@@ -2,9 +2,9 @@
 
 from optimizer.graph import Node
 from optimizer.graph.operands import known_shape
-from optimizer.graph.rounding import require_no_step_after
-from optimizer.graph.signed_zeros import require_zero_sign_unread
-from optimizer.graph.traits import REDUCTIONS, RESHAPES
+from optimizer.ops.analyses.rounding import require_no_step_after
+from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
+from optimizer.ops.traits import REDUCTIONS, RESHAPES
 from optimizer.rewrite import Patch, rule
 from passes.simplify.facts import WIDE_FLOATS, has_constant_operands, private_producer, reduced_axes
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from optimizer.graph import Node, Value
-from optimizer.graph.rounding import require_no_step_after
-from optimizer.graph.signed_zeros import require_zero_sign_unread
-from optimizer.graph.traits import BROADCASTING, REDUCTIONS, UNARY
+from optimizer.ops.analyses.rounding import require_no_step_after
+from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
+from optimizer.ops.traits import BROADCASTING, REDUCTIONS, UNARY
 from optimizer.rewrite import Patch, require
 from passes.simplify.cuts import cuts_of, make_slice
 from passes.simplify.facts import axis_of, has_constant_operands, pads_of, pads_operand, reduced_axes

@@ -3,7 +3,7 @@
 from optimizer.graph import Node, Shape, Value
 from optimizer.graph.dims import bounds
 from optimizer.graph.operands import operand
-from optimizer.graph.traits import BROADCASTING, RESHAPES, UNARY
+from optimizer.ops.traits import BROADCASTING, RESHAPES, UNARY
 from optimizer.rewrite import Patch, Refusal, require, rule
 from passes.simplify.chains.relabel import copy_with_axes
 from passes.simplify.facts import has_common_type, has_constant_operands, private_producer

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from optimizer.graph import Graph, Node, Value
 from optimizer.graph.dims import terms_of
-from optimizer.graph.quantization import is_in_unit
-from optimizer.graph.traits import REDUCTIONS
+from optimizer.ops.analyses.quantization import is_in_unit
+from optimizer.ops.traits import REDUCTIONS
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
 from passes.simplify.chains.relabel import copy_with_axes, data_inputs
 from passes.simplify.chains.transposes import inverse, transpose

@@ -8,7 +8,7 @@ import numpy as np
 
 from optimizer.graph import Graph, Node, Value
 from optimizer.graph.operands import known_shape, operand
-from optimizer.graph.traits import RESHAPES
+from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
 from passes.simplify.cuts import TO_THE_END, Cut, Piece, cuts_of, make_slice, piece_of
 from passes.simplify.facts import axis_of, has_constant_operands, pads_of, pads_operand, private_producer

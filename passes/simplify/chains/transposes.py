@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.dims import exact_quotient
-from optimizer.graph.traits import RESHAPES
+from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch, Refusal, rule
 from passes.simplify.chains.reshapes import reshape_to
 from passes.simplify.facts import element_count, permutation, private_producer

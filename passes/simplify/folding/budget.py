@@ -6,7 +6,7 @@ from itertools import groupby
 from weakref import WeakKeyDictionary
 
 from optimizer.graph import Model
-from passes.simplify.folding.regions import Region
+from passes.simplify.folding.groups import Group
 
 # Most of the 4 KB or 1% by which a result may exceed its input. The rest is left to other passes.
 _FREE_BYTES = 3400
@@ -28,16 +28,16 @@ class Budget:
         """The most that is spent at once. Earlier folds then seldom block one that a second run would make."""
         return self.allowance // _PORTIONS
 
-    def affordable(self, growing: Sequence[Region]) -> list[Region]:
-        """The regions to spend a portion on, smallest first.
+    def affordable(self, growing: Sequence[Group]) -> list[Group]:
+        """The groups to spend a portion on, smallest first.
 
-        A second run gets a new allowance and must find nothing. So regions of about one size go together, and the
+        A second run gets a new allowance and must find nothing. So groups of about one size go together, and the
         choice stops only before a size that no portion would cover.
         """
-        ordered = sorted(growing, key=lambda region: region.growth)
+        ordered = sorted(growing, key=lambda group: group.growth)
         total = count = stable = 0
-        for _, group in groupby(ordered, lambda region: region.growth.bit_length() // 2):
-            growths = [region.growth for region in group]
+        for _, alike in groupby(ordered, lambda group: group.growth.bit_length() // 2):
+            growths = [group.growth for group in alike]
             if sum(growths) > self.portion:
                 stable = count
             total += sum(growths)

@@ -1,4 +1,4 @@
-"""Computing regions: with numpy where every node has a kernel, and otherwise in one run of onnxruntime."""
+"""Computing groups: with numpy where every node has a kernel, and otherwise in one run of onnxruntime."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,33 +7,33 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from optimizer.graph import Node, Tensor, Value
-from optimizer.graph.to_proto import Skeleton
+from optimizer.graph.proto.write import Skeleton
 from optimizer.rewrite import Refusal, require
 from optimizer.runtime.child import RunError, Runtime
+from passes.simplify.folding.groups import Group
 from passes.simplify.folding.kernels import MOVEMENT, VIEWS, has_kernel, run_kernel
-from passes.simplify.folding.regions import Region
 
 Results = dict[Value, Tensor]
 
 
-def evaluate(regions: Sequence[Region], runtime: Runtime) -> Iterator[tuple[Region, Results | Refusal]]:
+def evaluate(groups: Sequence[Group], runtime: Runtime) -> Iterator[tuple[Group, Results | Refusal]]:
     batch = []
-    for region in regions:
-        if all(map(has_kernel, region.nodes)):
+    for group in groups:
+        if all(map(has_kernel, group.nodes)):
             try:
-                yield region, with_numpy(region)
+                yield group, with_numpy(group)
             except Refusal as refusal:
-                yield region, refusal
+                yield group, refusal
         else:
-            batch.append(region)
+            batch.append(group)
     if batch:
         yield from _with_onnxruntime(batch, runtime)
 
 
-def with_numpy(region: Region) -> Results:
+def with_numpy(group: Group) -> Results:
     known: Results = {}
-    reads_left = Counter([*region.results, *(value for node in region.nodes for value in node.inputs)])
-    for node in region.nodes:
+    reads_left = Counter([*group.results, *(value for node in group.nodes for value in node.inputs)])
+    for node in group.nodes:
         try:
             tensors = run_kernel(node, [known.get(value, value.const) if value else None for value in node.inputs])
             for value, tensor in zip(node.outputs, tensors, strict=True):
@@ -45,31 +45,31 @@ def with_numpy(region: Region) -> Results:
             reads_left[read] -= 1
             if not reads_left[read]:
                 known.pop(read, None)
-    return {value: known[value] for value in region.results}
+    return {value: known[value] for value in group.results}
 
 
-def _with_onnxruntime(regions: Sequence[Region], runtime: Runtime) -> Iterator[tuple[Region, Results | Refusal]]:
-    wanted = [value for region in regions for value in region.results]
+def _with_onnxruntime(groups: Sequence[Group], runtime: Runtime) -> Iterator[tuple[Group, Results | Refusal]]:
+    wanted = [value for group in groups for value in group.results]
     try:
-        arrays = runtime.evaluate(_model_of([node for region in regions for node in region.nodes], wanted), {})
+        arrays = runtime.evaluate(_model_of([node for group in groups for node in group.nodes], wanted), {})
     except RunError as error:
-        if len(regions) == 1:
-            culprit = next(node for node in reversed(regions[0].nodes) if not has_kernel(node))
-            yield regions[0], Refusal(f"onnxruntime cannot compute it: {error}", culprit)
+        if len(groups) == 1:
+            culprit = next(node for node in reversed(groups[0].nodes) if not has_kernel(node))
+            yield groups[0], Refusal(f"onnxruntime cannot compute it: {error}", culprit)
         else:
-            yield from _with_onnxruntime(regions[: len(regions) // 2], runtime)
-            yield from _with_onnxruntime(regions[len(regions) // 2 :], runtime)
+            yield from _with_onnxruntime(groups[: len(groups) // 2], runtime)
+            yield from _with_onnxruntime(groups[len(groups) // 2 :], runtime)
         return
     computed = dict(zip(wanted, arrays, strict=True))
-    for region in regions:
-        results = {value: Tensor.from_array(np.asarray(computed[value])) for value in region.results}
+    for group in groups:
+        results = {value: Tensor.from_array(np.asarray(computed[value])) for value in group.results}
         try:
             for value, tensor in results.items():
                 _check_result(value, tensor)
         except Refusal as refusal:
-            yield region, Refusal(refusal.reason, value.producer)
+            yield group, Refusal(refusal.reason, value.producer)
         else:
-            yield region, results
+            yield group, results
 
 
 def _check_result(value: Value, tensor: Tensor) -> None:

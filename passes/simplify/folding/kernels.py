@@ -8,9 +8,9 @@ import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Array, Node, Tensor
-from optimizer.graph.rounding import rounding_step_after
 from optimizer.graph.tensor import numpy_dtype
-from optimizer.graph.traits import RESHAPES
+from optimizer.ops.analyses.rounding import rounding_step_after
+from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Refusal, require
 
 Kernel = Callable[..., Any]

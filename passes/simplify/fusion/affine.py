@@ -6,7 +6,7 @@ import numpy as np
 
 from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array
-from optimizer.graph.traits import is_training
+from optimizer.ops.traits import is_training
 from optimizer.rewrite import Refusal, require
 from passes.simplify.chains.elementwise import constant_operand
 from passes.simplify.facts import element_count, ends_fused_idiom, has_constant_operands, permutation

@@ -1,8 +1,8 @@
 """Choosing between MatMul and Gemm, whichever takes fewer nodes. Runtimes add in another order for each form."""
 
 from optimizer.graph import Node, Value
-from optimizer.graph.rounding import require_no_step_after
-from optimizer.graph.traits import RESHAPES
+from optimizer.ops.analyses.rounding import require_no_step_after
+from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch, require, rule
 from passes.simplify.facts import FLOATS, broadcasts_into, permutation, private_producer
 

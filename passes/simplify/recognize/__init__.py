@@ -2,7 +2,9 @@
 
 from optimizer.rewrite import Pass
 from passes.simplify.prelu import prelu_from_choice, prelu_from_relus
-from passes.simplify.recognize import activations, attention, attention_absorb, normalizations, rotary, softmax
+from passes.simplify.recognize import activations, normalizations, rotary, softmax
+from passes.simplify.recognize.attention import absorb
+from passes.simplify.recognize.attention.rules import attention_from_softmax
 from passes.simplify.recognize.matching import FIRST_OPSET, minding_steps
 
 RECOGNIZE_OPS = Pass(
@@ -38,9 +40,9 @@ RECOGNIZE_ATTENTION = Pass(
         minding_steps(rotary.rotary_from_rotated_pairs),
         minding_steps(rotary.rotary_on_leading_features),
         minding_steps(rotary.rotary_before_head_split),
-        minding_steps(attention.attention_from_softmax),
-        minding_steps(attention_absorb.absorb_into_attention),
-        minding_steps(attention_absorb.split_packed_projection),
+        minding_steps(attention_from_softmax),
+        minding_steps(absorb.absorb_into_attention),
+        minding_steps(absorb.split_packed_projection),
     ],
     helps=(
         "On transformers, with `--opset 23`. Fully masked rows give what they gave before. "

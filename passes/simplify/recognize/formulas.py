@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import operand
-from optimizer.graph.traits import REDUCTIONS, RESHAPES
+from optimizer.ops.traits import REDUCTIONS, RESHAPES
 from optimizer.rewrite import Refusal
 from passes.simplify.recognize.matching import ARITHMETIC, scalar, tolerance
 from passes.simplify.recognize.polynomial import Polynomial

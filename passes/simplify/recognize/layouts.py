@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.dims import exact_quotient
-from optimizer.graph.traits import RESHAPES
+from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch
 from passes.simplify.facts import permutation
 from passes.simplify.recognize.matching import scaling

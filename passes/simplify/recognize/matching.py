@@ -9,8 +9,8 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
-from optimizer.graph.rounding import require_no_step_after, require_no_tie_after, rounding_step_after
 from optimizer.graph.tensor import dtype_name
+from optimizer.ops.analyses.rounding import require_no_step_after, require_no_tie_after, rounding_step_after
 from optimizer.rewrite import Context, Patch, Refusal, Rule, require
 
 ARITHMETIC = frozenset(("Add", "Div", "Mul", "Neg", "Pow", "Reciprocal", "Sub"))

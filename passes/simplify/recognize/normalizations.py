@@ -9,8 +9,8 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Shape, Value
 from optimizer.graph.operands import known_shape
+from optimizer.ops.floors import ordered
 from optimizer.rewrite import Patch, Refusal, require, rule
-from optimizer.shapes.floors import ordered
 from passes.simplify.recognize.formulas import READABLE, STATISTICS, Axes, Formulas
 from passes.simplify.recognize.matching import (
     first_patch,

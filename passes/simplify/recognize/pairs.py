@@ -6,7 +6,7 @@ import numpy as np
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import operand
-from optimizer.graph.traits import RESHAPES, UNARY
+from optimizer.ops.traits import RESHAPES, UNARY
 from passes.simplify.cuts import cuts_of
 from passes.simplify.facts import axis_of, has_constant_operands, permutation
 from passes.simplify.recognize.matching import scaling

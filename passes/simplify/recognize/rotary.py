@@ -6,7 +6,7 @@ import numpy as np
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
-from optimizer.graph.traits import RESHAPES
+from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Patch, require, rule
 from passes.simplify.cuts import piece_of
 from passes.simplify.facts import axis_of, permutation

@@ -6,10 +6,10 @@ from onnx import TensorProto
 from optimizer.graph import Dim, Graph, Node, Shape, Value
 from optimizer.graph.dims import exact_quotient
 from optimizer.graph.operands import known_shape
+from optimizer.ops.elements import INTEGER_RANGES, elements, numbers
+from optimizer.ops.floors import ordered
+from optimizer.ops.standard.indexing import axis_slices
 from optimizer.rewrite import Patch, Refusal, require, rule
-from optimizer.shapes.elements import INTEGER_RANGES, elements, numbers
-from optimizer.shapes.floors import ordered
-from optimizer.shapes.indexing import axis_slices
 from optimizer.shapes.values import DATA_OPS
 
 _FEW_ELEMENTS = 8  # they take about the room of the node that computes them

@@ -5,9 +5,9 @@ have put the two sizes side by side.
 """
 
 from optimizer.graph import Node, Shape
-from optimizer.graph.traits import POOLS
+from optimizer.ops.traits import POOLS
 from optimizer.rewrite import Patch, rule
-from optimizer.rewrite.runtime_traps import STATES_SIZE
+from optimizer.runtime.onnxruntime.traps import STATES_SIZE
 from optimizer.shapes.declared import ask_onnx
 from passes.simplify.facts import positive_axes
 

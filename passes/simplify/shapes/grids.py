@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from optimizer.graph import Dim, Graph, Node, Shape, Value
-from optimizer.graph.traits import RESHAPES
+from optimizer.ops.floors import ordered
+from optimizer.ops.standard.indexing import OPEN_ENDS
+from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Patch, Refusal, graph_rule, require
-from optimizer.shapes.floors import ordered
-from optimizer.shapes.indexing import OPEN_ENDS
 from passes.simplify.chains.reshapes import reshape_to
 from passes.simplify.shapes.ramps import NoRamp, Ramp, RampReader
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from optimizer.graph import Graph, Node, Value
-from optimizer.graph.functions import callee_key, function_key
 from optimizer.graph.ir import SINK
-from optimizer.graph.namesakes import declared_names, shared_names
-from optimizer.graph.traits import RESHAPES
+from optimizer.graph.proto.functions import callee_key, function_key
+from optimizer.graph.proto.size_names import declared_names, shared_names
+from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import ANY_FEATURE, Context, Patch, graph_rule
 from passes.simplify.facts import has_common_type
 

@@ -12,10 +12,10 @@ from onnx import TensorProto
 
 from optimizer.graph import Dim, Graph, Node, Shape, Value
 from optimizer.graph.dims import Atom, Expr, bounds, from_atom, polynomial
-from optimizer.graph.quantization import is_inside_unit
 from optimizer.graph.schemas import accepts_dtype
-from optimizer.rewrite.runtime_traps import has_disputed_size
-from optimizer.shapes.floors import ordered
+from optimizer.ops.analyses.quantization import is_inside_unit
+from optimizer.ops.floors import ordered
+from optimizer.runtime.onnxruntime.traps import has_disputed_size
 
 _MAX_COST = 40
 _MAX_SOURCES = 6

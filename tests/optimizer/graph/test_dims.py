@@ -4,7 +4,6 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optimizer.graph.dim_order import at_most, broadcast, maximum, minimum
 from optimizer.graph.dims import (
     MAX_WEIGHT,
     bounds,
@@ -17,6 +16,7 @@ from optimizer.graph.dims import (
     unknown,
     unnamed_symbol,
 )
+from optimizer.graph.dims.order import at_most, broadcast, maximum, minimum
 
 n, m = symbol("n"), symbol("m")
 SIZES = [{"n": a, "m": b} for a, b in itertools.product((0, 1, 2, 3, 7, 12, 600), repeat=2)]

@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 
-from optimizer.errors import Refusal
 from optimizer.graph.windows import window_attributes, windows_of
 from optimizer.io.load import load_model
+from optimizer.rewrite import Refusal
 from tests.harness import assert_equivalent, parse, run
 
 

@@ -5,9 +5,9 @@ import random
 import numpy as np
 
 from optimizer.io.load import load_model
-from optimizer.memory.execute import verify_plan
 from optimizer.memory.plan import plan_memory
 from optimizer.targets import load_target
+from optimizer.verify.plans.execute import verify_plan
 from tests.harness import RUNTIME, parse, random_feeds
 
 TARGETS = ["cpu", "vpu", "cldnn", "gna"]

@@ -2,11 +2,10 @@ import numpy as np
 import onnx
 import pytest
 
-from optimizer.errors import Refusal
-from optimizer.graph.to_proto import model_to_skeleton
+from optimizer.graph.proto.write import model_to_skeleton
 from optimizer.io.layout import to_model_proto
 from optimizer.io.load import load_model
-from optimizer.rewrite import Patch
+from optimizer.rewrite import Patch, Refusal
 from optimizer.rewrite.apply import FaultyPatchError, apply
 from tests.harness import assert_equivalent, interface, parse
 

@@ -5,10 +5,10 @@ import onnx
 import pytest
 from onnx import defs, helper
 
-from optimizer.graph import features
-from optimizer.graph.reviewed_ops import REVIEWED_OPSET
 from optimizer.io.load import load_model
 from optimizer.memory.edges import edges_of
+from optimizer.ops import features
+from optimizer.ops.reviewed import REVIEWED_OPSET
 from optimizer.rewrite import Pass, Patch, rule
 from passes.tiling.cuts import cuts_of
 from tests.harness import assert_equivalent, check, check_refused, parse, rewrite

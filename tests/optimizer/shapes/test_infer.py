@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from optimizer.graph.dim_order import maximum, minimum
 from optimizer.graph.dims import depends_on_data, origins, symbol
+from optimizer.graph.dims.order import maximum, minimum
 from optimizer.io.load import load_model
 from optimizer.shapes import find_contradiction, infer_node
 from tests.harness import parse, random_feeds, run

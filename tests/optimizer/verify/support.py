@@ -51,7 +51,7 @@ def verify(model, *passes, **settings):
     return report["verification"]
 
 
-def assert_convicted(verification):
+def assert_blamed(verification):
     assert verification["verdict"] == "failed", verification["message"]
     assert verification["culprit"]["rule"] == "suspect"
     assert "--skip suspect" in verification["message"]

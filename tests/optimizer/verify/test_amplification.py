@@ -1,7 +1,7 @@
 import numpy as np
 
-from optimizer.verify.amplification import _is_as_large
-from optimizer.verify.closeness import END_TO_END, measure
+from optimizer.verify.local.amplification import _is_as_large
+from optimizer.verify.tolerance import END_TO_END, measure
 
 
 def test_turning_nan_is_further_than_any_finite_difference():

@@ -4,7 +4,7 @@ import pytest
 from optimizer import compare, optimize
 from tests.harness import parse
 from tests.optimizer.verify.support import CRASHES, CUSTOM
-from tests.optimizer.verify.test_audit import BLIND, chaotic, relu_as, times
+from tests.optimizer.verify.test_local_check import BLIND, chaotic, relu_as, times
 
 
 def model(body, inputs="float[N, 64] x", outputs="float[N, 64] y"):

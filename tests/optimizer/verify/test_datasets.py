@@ -5,7 +5,7 @@ from onnx import numpy_helper
 
 from optimizer import compare, optimize
 from optimizer.errors import UsageError
-from optimizer.verify.datasets import Datasets, save_feeds
+from optimizer.inputs.datasets import Datasets, save_feeds
 from tests.harness import parse
 
 GRAPH = parse('g (float[N, 2] "a/b:0", int64[N] file) => (int64[N] y) { y = Identity(file) }').graph

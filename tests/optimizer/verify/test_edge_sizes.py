@@ -5,7 +5,7 @@ import pytest
 
 from optimizer import compare, optimize
 from tests.harness import parse
-from tests.optimizer.verify.support import NEG_AS_MUL, assert_convicted, assert_passed, one_rule, verify
+from tests.optimizer.verify.support import NEG_AS_MUL, assert_blamed, assert_passed, one_rule, verify
 
 MEANS = """g (float[B, T, 4] query, float[B, T, 4] doc) => ({output}) <int64[1] one = {{1}}> {{
     q = ReduceSum<keepdims = 0>(query, one)  qs = Shape<start = 1, end = 2>(query)  qn = Cast<to = 1>(qs)
@@ -25,7 +25,7 @@ TRUSTS_NAMES = one_rule("Shape", shape_of_first_input)
     ("output", "last"), [("float[B, 4] y", "y = Neg(s)"), ("int64[B, 1] y", "y = ArgMax<axis = 1>(s)")]
 )
 def test_a_rule_that_trusts_equal_names_is_caught(output, last):
-    assert_convicted(verify(MEANS.format(output=output, last=last), TRUSTS_NAMES))
+    assert_blamed(verify(MEANS.format(output=output, last=last), TRUSTS_NAMES))
 
 
 def test_a_costly_model_gets_one_set_in_which_each_name_is_unequal():
@@ -37,7 +37,7 @@ def test_a_costly_model_gets_one_set_in_which_each_name_is_unequal():
 
 def test_a_rule_that_overlooks_broadcasting_is_caught():
     text = "g (float[T] a, float[T] b) => (float[T] y, int64[1] n) { y = Add(a, b)  n = Shape(y) }"
-    assert_convicted(verify(text, TRUSTS_NAMES))
+    assert_blamed(verify(text, TRUSTS_NAMES))
 
 
 def test_sizes_that_an_op_demands_to_be_equal_may_be_trusted():
@@ -54,7 +54,7 @@ def test_buffers_that_onnxruntime_shares_by_name_are_no_obstacle():
 
 def test_a_rule_that_fails_on_an_empty_batch_is_caught():
     by_rows = one_rule("Flatten", lambda patch, node: patch.op("Reshape", node.input(0), np.array([0, -1])))
-    assert_convicted(verify("g (float[N, 4, 2] x) => (float[N, 8] y) { y = Flatten(x) }", by_rows))
+    assert_blamed(verify("g (float[N, 4, 2] x) => (float[N, 8] y) { y = Flatten(x) }", by_rows))
 
 
 def test_attention_may_refuse_an_empty_batch():

@@ -5,7 +5,7 @@ import pytest
 from optimizer import compare, optimize, plan
 from optimizer.runtime.child import Runtime
 from tests.harness import parse
-from tests.optimizer.verify.support import CUSTOM, NEG_AS_MUL, assert_convicted, assert_passed, one_rule, swap, verify
+from tests.optimizer.verify.support import CUSTOM, NEG_AS_MUL, assert_blamed, assert_passed, one_rule, swap, verify
 
 IMPORTS = '<domain: "my", opset_import: ["": 17, "my": 1]>'
 
@@ -41,7 +41,7 @@ def test_what_onnxruntime_loads_grows_no_faster_than_the_functions(job, monkeypa
 def test_a_call_that_is_replaced_by_another_body_is_caught():
     text = f"g (float[8] x) => (float[8] y) {{ a = my.F(x)  y = Sub(a, a) }} {IMPORTS} F (p) => (q) {{ q = Sin(p) }}"
     assert_passed(verify(CUSTOM + text, swap("my::F", "Sin")), proven=1)
-    assert_convicted(verify(CUSTOM + text, swap("my::F", "Cos")))
+    assert_blamed(verify(CUSTOM + text, swap("my::F", "Cos")))
 
 
 NOISY = f"""{CUSTOM} g (float[64] x) => (float[64] y) {{ a = my.Two(x)  b = my.Two(x)  n = Neg(b)  y = Add(a, n) }}
@@ -64,4 +64,4 @@ def test_merged_draws_of_functions_are_caught(op):
         return None if first is node else first.output
 
     inlining = ["inline-functions"] if op == "RandomNormalLike" else []
-    assert_convicted(verify(NOISY, *inlining, one_rule(op, first_draw)))
+    assert_blamed(verify(NOISY, *inlining, one_rule(op, first_draw)))

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from optimizer.errors import UsageError
+from optimizer.inputs.probes import Prober
 from optimizer.io.load import build_model, load
 from optimizer.shapes.control import forget
 from optimizer.verify import Verifier, VerifySettings
-from optimizer.verify.probes import Prober
 from tests.harness import parse
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from optimizer import optimize
 from optimizer.errors import MismatchError
-from passes.tiling.builder import Builder
+from passes.tiling.emit.builder import Builder
 from tests.harness import parse, run
 
 STEP = 0.05

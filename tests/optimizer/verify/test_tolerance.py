@@ -6,8 +6,8 @@ import pytest
 from optimizer import compare
 from optimizer.rewrite import Pass, graph_rule
 from tests.harness import parse
-from tests.optimizer.verify.support import assert_convicted, assert_passed, drop, one_rule, swap, verify
-from tests.optimizer.verify.test_audit import BLIND, chaotic, times
+from tests.optimizer.verify.support import assert_blamed, assert_passed, drop, one_rule, swap, verify
+from tests.optimizer.verify.test_local_check import BLIND, chaotic, times
 
 LEAKY = swap("Relu", "LeakyRelu", alpha=0.01)
 MODELS = {
@@ -23,17 +23,17 @@ MODELS = {
 @pytest.mark.parametrize("case", MODELS)
 def test_a_wrong_rule_fails_under_any_tolerance(case, limit):
     model = parse(MODELS[case], at=[0, 0], to=[1, 64], flat=[64], many=np.float32(1000))
-    assert_convicted(verify(model, LEAKY, **limit))
+    assert_blamed(verify(model, LEAKY, **limit))
 
 
 def test_integers_that_a_rule_changes_must_stay_exact():
     model = parse("g (int64[64] x) => (int64[64] y) { y = Add(x, one) }", one=1)
-    assert_convicted(verify(model, drop("Add"), rtol=10, atol=10))
+    assert_blamed(verify(model, drop("Add"), rtol=10, atol=10))
 
 
 def test_a_tiny_term_is_still_missed_under_a_wide_tolerance():
     model = parse("g (float[64] x) => (float[64] y) { a = Abs(x)  b = Add(a, e)  y = Log(b) }", e=np.float32(1e-6))
-    assert_convicted(verify(model, drop("Add"), rtol=1e3, atol=1e3))
+    assert_blamed(verify(model, drop("Add"), rtol=1e3, atol=1e3))
 
 
 def test_a_wide_tolerance_hides_no_change_made_behind_the_log():

@@ -12,7 +12,7 @@ from tests.harness import parse, run
 from tests.optimizer.verify.support import (
     CUSTOM,
     NEG_AS_MUL,
-    assert_convicted,
+    assert_blamed,
     assert_passed,
     drop,
     one_rule,
@@ -155,7 +155,7 @@ def test_an_unknown_op_in_the_default_domain_is_a_custom_op(place):
     model = parse(CUSTOM + PLUGINS[place])
     assert_passed(verify(model))
     assert_passed(verify(model, NEG_AS_MUL), local=1)
-    assert_convicted(verify(model, swap("Relu", "Abs")))
+    assert_blamed(verify(model, swap("Relu", "Abs")))
     assert compare(model, optimize(model, NEG_AS_MUL).to_proto())
     assert "--custom-op-library" in verify(model, opset=18)["message"]
     assert optimizer.inspect(model)["nodes"]
@@ -175,7 +175,7 @@ def test_a_plugin_is_not_held_to_the_signature_that_onnxruntime_has_for_it(dtype
         r = Relu(x)  n, b, s, c = EfficientNMS_TRT<{attributes}, plugin_version = "1", background_class = -1,
             box_coding = 0, iou_threshold = 0.5, score_activation = 0, score_threshold = 0.2>(r, r) }}"""
     assert_passed(verify(text))
-    assert_convicted(verify(text, swap("Relu", "Abs")))
+    assert_blamed(verify(text, swap("Relu", "Abs")))
 
 
 def test_nothing_is_assumed_of_an_unknown_op_in_the_default_domain():

@@ -14,7 +14,7 @@ from tests.optimizer.verify.support import (
     CUSTOM,
     HANGS,
     NEG_AS_MUL,
-    assert_convicted,
+    assert_blamed,
     assert_passed,
     drop,
     one_rule,
@@ -34,7 +34,7 @@ def test_right_rewrites_pass_end_to_end():
 def test_the_first_wrong_rewrite_is_named_and_its_inputs_reproduce_it(tmp_path):
     saved = tmp_path / "failing.npz"
     verification = verify(CHAIN, NEG_AS_MUL, swap("Relu", "Abs"), swap("Add", "Sub"), failing_inputs=saved)
-    assert_convicted(verification)
+    assert_blamed(verification)
     culprit = verification["culprit"]
     assert (culprit["rewrite"], culprit["removed"], culprit["tensor"]) == (3, ["culprit"], "b")
     assert str(saved) in verification["message"]
@@ -53,39 +53,39 @@ def test_a_mismatch_writes_nothing(tmp_path):
 def test_a_frozen_dimension_is_caught(size):
     model = "g (float[N, 4, 2] x) => (float[N, 8] y) { y = Flatten(x) }"
     frozen = one_rule("Flatten", lambda patch, node: patch.op("Reshape", node.input(0), np.array([size, -1])))
-    assert_convicted(verify(model, frozen))
+    assert_blamed(verify(model, frozen))
 
 
 def test_a_bound_beyond_the_usual_sizes_is_reached():
     model = parse("g (float[1, T] x) => (float[1, U] y) { y = Slice(x, s, e, a) }", s=[0], e=[512], a=[1])
-    assert_convicted(verify(model, drop("Slice")))
+    assert_blamed(verify(model, drop("Slice")))
 
 
 def test_a_far_threshold_is_reached():
     model = parse('g (float[256] x) => (float[256] y) { y = Clip(x, "", top) }', top=np.float32(300))
-    assert_convicted(verify(model, drop("Clip")))
+    assert_blamed(verify(model, drop("Clip")))
 
 
 def test_a_tie_is_tried():
     model = parse("g (float[256] x) => (bool[256] y) { y = Greater(x, zero) }", zero=np.float32(0))
-    assert_convicted(verify(model, swap("Greater", "GreaterOrEqual")))
+    assert_blamed(verify(model, swap("Greater", "GreaterOrEqual")))
 
 
 def test_a_small_output_gets_a_small_tolerance():
     model = parse("g (float[64] x) => (float[64] y) { a = Relu(x)  y = Mul(a, tiny) }", tiny=np.float32(1e-12))
-    assert_convicted(verify(model, drop("Relu")))
+    assert_blamed(verify(model, drop("Relu")))
 
 
 def test_a_fault_within_the_tolerance_of_a_large_output_is_caught():
     model = parse(
         "g (float[64] x) => (float[128] y) { a = Mul(x, k)  b = Erf(x)  y = Concat<axis = 0>(a, b) }", k=np.float32(1e3)
     )
-    assert_convicted(verify(model, swap("Erf", "Tanh")))
+    assert_blamed(verify(model, swap("Erf", "Tanh")))
 
 
 def test_a_tiny_term_that_matters_downstream_is_caught():
     model = parse("g (float[64] x) => (float[64] y) { a = Relu(x)  b = Add(a, e)  y = Log(b) }", e=np.float32(1e-9))
-    assert_convicted(verify(model, drop("Add")))
+    assert_blamed(verify(model, drop("Add")))
 
 
 def test_rounding_that_adds_up_beyond_the_tolerance_asked_for_is_bisected():
@@ -93,13 +93,13 @@ def test_rounding_that_adds_up_beyond_the_tolerance_asked_for_is_bisected():
     by_inverse = one_rule("Div", lambda patch, node: patch.op("Mul", node.input(0), patch.constant(1 / 3, 1)))
     assert_passed(verify(model, NEG_AS_MUL, by_inverse))
     verification = verify(model, NEG_AS_MUL, by_inverse, rtol=0, atol=0)
-    assert_convicted(verification)
+    assert_blamed(verification)
     assert verification["culprit"]["rewrite"] == 2
 
 
 def test_a_default_that_is_taken_for_a_constant_is_caught():
     model = parse("g (float[8] x, float[8] w) => (float[8] y) { y = Mul(x, w) }", w=np.ones(8, np.float32))
-    assert_convicted(verify(model, drop("Mul")))
+    assert_blamed(verify(model, drop("Mul")))
 
 
 RANDOM = """g (float[64] x) => (float[64] y) {
@@ -118,7 +118,7 @@ def test_merged_random_ops_are_caught():
     def first_draw(patch, node):
         return node.input(0).readers[0].output if node.output.name == "b" else None
 
-    assert_convicted(verify(RANDOM, one_rule("RandomNormalLike", first_draw)))
+    assert_blamed(verify(RANDOM, one_rule("RandomNormalLike", first_draw)))
 
 
 def test_a_change_made_behind_the_log_is_caught():
@@ -137,7 +137,7 @@ def test_a_new_violation_of_the_checker_fails():
         new.proto.attribute.append(onnx.helper.make_attribute("surplus", 1))
         return patch.op("Max", node.input(0), patch.op("Min", new.output, node.input(0)), patch.constant(0, 1))
 
-    assert_convicted(verify(CHAIN, one_rule("Relu", with_stray_attribute)))
+    assert_blamed(verify(CHAIN, one_rule("Relu", with_stray_attribute)))
 
 
 def test_an_old_violation_of_the_checker_is_allowed():
@@ -162,7 +162,7 @@ def test_a_changed_interface_fails():
 def test_an_opset_newer_than_onnxruntime_knows_is_verified():
     model = parse(CHAIN, opset=onnx.defs.onnx_opset_version(), ir_version=onnx.IR_VERSION)
     assert_passed(verify(model, NEG_AS_MUL), end_to_end=2)
-    assert_convicted(verify(model, swap("Relu", "Abs")))
+    assert_blamed(verify(model, swap("Relu", "Abs")))
 
 
 def test_conversion_to_another_opset_needs_a_run():
@@ -191,7 +191,7 @@ def test_a_loop_that_converges_only_on_positive_inputs_is_no_hang_or_crash():
 
 def test_a_far_threshold_is_reached_on_a_scalar():
     model = parse('g (float x) => (float y) { y = Clip(x, "", top) }', top=np.float32(300))
-    assert_convicted(verify(model, drop("Clip")))
+    assert_blamed(verify(model, drop("Clip")))
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -210,25 +210,25 @@ def test_a_default_keeps_its_size_whatever_its_dimension_is_called():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_scalar_gets_both_signs(seed):
-    assert_convicted(verify("g (float x) => (float y) { y = Abs(x) }", drop("Abs"), seed=seed))
+    assert_blamed(verify("g (float x) => (float y) { y = Abs(x) }", drop("Abs"), seed=seed))
 
 
 @pytest.mark.parametrize("top", [6, 100])
 def test_a_threshold_that_a_rewrite_brings_in_is_reached(top):
     clipped = one_rule("Relu", lambda patch, node: patch.op("Clip", node.input(0), np.float32(0), np.float32(top)))
-    assert_convicted(verify("g (float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }", clipped))
+    assert_blamed(verify("g (float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }", clipped))
 
 
 def test_a_bound_that_a_rewrite_brings_in_is_reached():
     cut = one_rule("Identity", lambda patch, node: patch.op("Slice", node.input(0), *np.array([[0], [512], [1]])))
-    assert_convicted(verify("g (float[1, T] x) => (float[1, U] y) { y = Identity(x) }", cut))
+    assert_blamed(verify("g (float[1, T] x) => (float[1, U] y) { y = Identity(x) }", cut))
 
 
 def test_a_threshold_behind_a_scaling_is_reached():
     text = 'g (float[64] x) => (float[64] y) { a = Div(x, k)  y = Clip(a, "", top) }'
-    assert_convicted(verify(parse(text, k=np.float32(255), top=np.float32(6)), drop("Clip")))
+    assert_blamed(verify(parse(text, k=np.float32(255), top=np.float32(6)), drop("Clip")))
 
 
 @pytest.mark.parametrize("x", [np.zeros((2, 64)), np.full((2, 64), np.nan), np.zeros((0, 64))])
 def test_placeholder_data_does_not_vouch_for_a_rewrite(x):
-    assert_convicted(verify(CHAIN, swap("Relu", "Abs"), input_data=[{"x": x}]))
+    assert_blamed(verify(CHAIN, swap("Relu", "Abs"), input_data=[{"x": x}]))

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from optimizer.graph.macs import graph_macs
 from optimizer.io.load import load_model
+from optimizer.ops.cost import graph_macs
 from tests.harness import check, check_refused, parse
 from tests.passes.tiling.test_random_networks import arena
 

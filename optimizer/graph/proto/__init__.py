@@ -1,0 +1,1 @@
+"""Between the IR and the protobufs."""

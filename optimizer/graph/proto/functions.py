@@ -1,0 +1,88 @@
+"""A model's local functions and their calls."""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+
+from optimizer.graph.proto.read import nested_node_protos, subgraph_protos
+from optimizer.graph.schemas import is_standard
+
+FunctionKey: TypeAlias = tuple[str, str, str]
+
+
+def function_key(function: FunctionProto) -> FunctionKey:
+    return function.domain, function.name, function.overload
+
+
+def callee_key(call: NodeProto) -> FunctionKey:
+    return call.domain, call.op_type, call.overload
+
+
+def nested_protos(function: FunctionProto) -> Iterator[NodeProto]:
+    """The function's nodes, with those in its subgraphs and in the defaults of its attributes."""
+    pending = [*function.node, *(node for default in function.attribute_proto for node in default.g.node)]
+    while pending:
+        node = pending.pop()
+        yield node
+        pending += [inner for body in subgraph_protos(node) for inner in body.node]
+
+
+def called_functions(nodes: Iterable[NodeProto], functions: Mapping[FunctionKey, FunctionProto]) -> list[FunctionProto]:
+    """Those that the nodes reach. A model should hold no others: onnxruntime takes time for each, at every load."""
+    found: dict[FunctionKey, FunctionProto] = {}
+    pending = list(nested_node_protos(nodes)) if functions else []
+    for key in map(callee_key, pending):
+        if key in functions and key not in found:
+            found[key] = functions[key]
+            pending += nested_protos(functions[key])
+    return list(found.values())
+
+
+def functions_with(
+    functions: Iterable[FunctionProto], is_wanted: Callable[[NodeProto], bool]
+) -> dict[FunctionKey, FunctionProto]:
+    """Those that hold such a node, or call a function that does."""
+    callers: dict[FunctionKey, list[FunctionProto]] = {}
+    pending = []
+    for function in functions:
+        for node in nested_protos(function):
+            callers.setdefault(callee_key(node), []).append(function)
+            if is_wanted(node):
+                pending.append(function)
+    found = {}
+    for function in pending:
+        if (key := function_key(function)) not in found:
+            found[key] = function
+            pending += callers.get(key, ())
+    return found
+
+
+def is_custom(node: NodeProto, defined: Container[FunctionKey]) -> bool:
+    """Whether the node is neither a standard op nor a call of one of the `defined` functions."""
+    return not is_standard(node.op_type, node.domain) and callee_key(node) not in defined
+
+
+def custom_nodes_of(model: ModelProto) -> list[NodeProto]:
+    defined = set(map(function_key, model.functions))
+    bodies = [model.graph.node, *(function.node for function in model.functions)]
+    return [node for body in bodies for node in nested_node_protos(body) if is_custom(node, defined)]
+
+
+def called_body(function: FunctionProto, call: NodeProto) -> GraphProto:
+    """The body with the call's attributes where it refers to them. One that the call lacks takes the op's default."""
+    body = GraphProto(
+        node=function.node,
+        input=[ValueInfoProto(name=name) for name in function.input],
+        output=[ValueInfoProto(name=name) for name in function.output],
+    )
+    settings = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
+    for node in list(nested_node_protos(body.node)):
+        for index, attribute in reversed(list(enumerate(node.attribute))):
+            if attribute.ref_attr_name in settings:
+                name = attribute.name
+                attribute.CopyFrom(settings[attribute.ref_attr_name])
+                attribute.name = name
+            elif attribute.ref_attr_name:
+                del node.attribute[index]
+    return body

@@ -1,0 +1,1 @@
+"""Inputs for a model: generating valid ones, and reading the user's."""

@@ -1,0 +1,164 @@
+"""Where arithmetic has to keep its last digit, because a step after it would turn a change there into a whole one.
+
+Rounding to a grid (QuantizeLinear, Floor) has an edge between any two results, so some element of a tensor is always
+close to one, wherever it came from. A decision (a threshold, ArgMax) has a single edge. Only values that can land
+exactly on it are at risk: those computed from pixels, counts or saturated values, and not through trained weights.
+"""
+
+import numpy as np
+from onnx import TensorProto
+
+from optimizer.graph import Refusal
+from optimizer.graph.ir import Model, Node, Value, once_per_sweep
+from optimizer.graph.proto.functions import callee_key, function_key
+from optimizer.graph.proto.read import nested_node_protos
+from optimizer.graph.tensor import Tensor, numpy_dtype
+from optimizer.ops.analyses.downstream import Reach
+from optimizer.ops.analyses.quantization import DEQUANTIZE, INTEGER_PRODUCTS, LAYOUT_OPS
+from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
+from optimizer.ops.traits import RECURRENT
+
+_FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+_SMOOTH_TYPES = frozenset((*_FLOATS, TensorProto.BFLOAT16))
+_ALL, _FIRST, _REST = range(9), range(1), range(1, 4)
+_ROUNDED_INPUTS = {
+    **dict.fromkeys(("Ceil", "DynamicQuantizeLinear", "Floor", "Mod", "Range", "Round"), _ALL),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QuantizeLinear"), _ALL),
+    **dict.fromkeys(("BitCast", "Cast", "CastLike", "OneHot"), _FIRST),
+    **dict.fromkeys(("GridSample", "MaxRoiPool", "Resize", "Upsample"), _REST),
+}
+_COMPARISONS = frozenset(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"))
+_RANKINGS = frozenset(("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK", "Unique"))
+_LOOKUPS = frozenset(
+    f"ai.onnx.ml::{op}"
+    for op in ("Binarizer", "LabelEncoder", "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
+)
+_THRESHOLDS = frozenset(("Cast", "CastLike", "NonZero", "RoiAlign", "Round", "Shrink", "Sign", "ThresholdedRelu"))
+_DECISIONS = _COMPARISONS | _LOOKUPS | _RANKINGS | _THRESHOLDS
+_SATURATING = frozenset(("Clip", "HardSigmoid", "Max", "Min", "Relu"))
+_LAYERS = RECURRENT | {"Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "LayerNormalization", "MatMul", "Mul"}
+_GLANCE = 256  # elements
+
+
+def rounding_step_after(value: Value) -> Node | None:
+    """A node that could turn a change in the value's last digit into a whole step."""
+    return _ROUNDINGS.observer(value) or _TIES.observer(value)
+
+
+def is_read_by_step(value: Value) -> bool:
+    """Whether the very next node rounds the value or decides by it."""
+    return _is_float(value) and any(_rounds(node, index) or node.op in _DECISIONS for node, index in value.uses)
+
+
+def require_no_step_after(value: Value) -> None:
+    """For a rule that rounds differently. Floor(11 * 13 / 11) is 13, and Floor(11 * (13 / 11)) is 12."""
+    _refuse(rounding_step_after(value))
+    require_zero_sign_unread(value)
+
+
+def require_no_tie_after(value: Value) -> None:
+    """For a rewrite that the user asked for, and that rounds no worse than another runtime or device would."""
+    _refuse(_TIES.observer(value))
+    require_zero_sign_unread(value)
+
+
+def _refuse(step: Node | None) -> None:
+    if step is not None:
+        raise Refusal(f"the {step.op} '{step.label}' after it could turn a change in rounding into a whole step")
+
+
+def _is_float(value: Value | None) -> bool:
+    """Or may be, and is computed."""
+    return value is not None and value.const is None and (not value.dtype or value.dtype in _SMOOTH_TYPES)
+
+
+def _carries(node: Node, index: int) -> bool:
+    return _is_float(node.inputs[index]) and any(map(_is_float, node.outputs))
+
+
+def _rounds(node: Node, index: int) -> bool:
+    """Whether the node rounds this input to a grid."""
+    if (positions := _ROUNDED_INPUTS.get(node.op)) is None:
+        return "::" in node.op and _is_float(node.inputs[index]) and _foreign_op_rounds(node)
+    if node.op in ("Cast", "CastLike") and node.output.dtype in (*_SMOOTH_TYPES, TensorProto.BOOL):
+        return False
+    if node.op == "GridSample" and node.attr("mode") != "nearest":
+        return False
+    if node.op == "Round" and node.input().made_by("Sigmoid", "Softmax"):  # a threshold at one half
+        return False
+    return index in positions and _is_float(node.inputs[index])
+
+
+def _foreign_op_rounds(node: Node) -> bool:
+    name = node.proto.op_type
+    if node.model.header.functions and callee_key(node.proto) in _functions_with_steps(node.model):
+        return True
+    return "Quant" in name or name.startswith(("QGemm", "QLinear")) or node.attrs.get("accuracy_level") == 4
+
+
+@once_per_sweep
+def _functions_with_steps(model: Model) -> set[object]:
+    """The local functions that may hold a step. Their bodies have no types to tell, and callees count as steps."""
+    return {
+        function_key(function)
+        for function in model.header.functions
+        for node in nested_node_protos(function.node)
+        if node.domain not in ("", "ai.onnx") or node.op_type in _ROUNDED_INPUTS or node.op_type in _DECISIONS
+    }
+
+
+def _may_tie(node: Node, index: int) -> bool:
+    """Whether this input may land exactly on an edge of the node."""
+    decides = node.op in _DECISIONS and not (node.op.startswith("Cast") and node.output.dtype in _SMOOTH_TYPES)
+    decides |= node.op == "MaxPool" and len(node.outputs) > 1
+    return (_is_float(node.inputs[index]) if decides else _rounds(node, index)) and not _is_scattered(node.input(index))
+
+
+_ROUNDINGS = Reach(frozenset(_ROUNDED_INPUTS), _rounds, _carries)
+_TIES = Reach(
+    _DECISIONS.union(_ROUNDED_INPUTS, ["MaxPool"]),
+    _may_tie,
+    lambda node, index: _carries(node, index) and not _is_scattered(node.input(index)),
+)
+
+
+def _is_scattered(value: Value) -> bool:
+    """Whether trained weights have spread the value's elements out, so that they meet an edge only by chance."""
+    known: dict[Value, bool] = value.graph.model.analyses.setdefault("scattered", {})
+    pending = [value]
+    while pending:
+        node = (each := pending[-1]).producer
+        if each in known:
+            pending.pop()
+        elif node is None or node.op in _SATURATING or node.op == "Sign" or (node.inputs and _rounds(node, 0)):
+            known[each] = False
+        elif node.op in INTEGER_PRODUCTS or (node.op in _LAYERS and any(map(_looks_trained, node.reads()[:2]))):
+            known[each] = True
+        else:
+            results = [result for body in node.subgraphs for result in body.outputs]
+            inputs = [source for source in (*node.inputs, *results) if source and _may_be_scattered(source)]
+            if missing := [source for source in inputs if source not in known]:
+                pending += missing
+            else:
+                selects = node.op in ("Concat", "Where") or node.subgraphs
+                known[each] = bool(inputs) and (all if selects else any)(known[source] for source in inputs)
+    return known[value]
+
+
+def _may_be_scattered(value: Value) -> bool:
+    return _is_float(value) or (value.producer is not None and value.producer.op in INTEGER_PRODUCTS)
+
+
+def _looks_trained(weights: Value) -> bool:
+    """A filter that someone designed repeats a few numbers, or has round ones."""
+    while node := weights.made_by("Cast", *LAYOUT_OPS):
+        weights = node.input()
+    if dequantization := weights.made_by(*DEQUANTIZE):
+        return dequantization.input().const is not None and (dequantization.input().rank or 0) > 1
+    tensor = weights.const or weights.graph.initializers.get(weights)
+    if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
+        return False
+    dtype = numpy_dtype(tensor.dtype)
+    head = np.frombuffer(tensor.blob.part(0, _GLANCE * dtype.itemsize).read(), dtype) if tensor.blob else tensor.array()
+    sizes = [abs(number) for number in head.ravel()[:_GLANCE].tolist() if number]
+    return len({size for size in sizes if size * 256 % 1}) > max(len(sizes) // 2, 3)

@@ -1,0 +1,1 @@
+"""The onnxruntime backend, and what is known of that runtime's habits."""

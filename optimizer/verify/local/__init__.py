@@ -1,0 +1,1 @@
+"""Checking a change where it was made, and not at the outputs."""

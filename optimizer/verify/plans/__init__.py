@@ -1,0 +1,1 @@
+"""Checking a memory plan by executing it."""

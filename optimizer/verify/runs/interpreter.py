@@ -1,0 +1,306 @@
+"""Computing any values of a graph, past or present, a few nodes at a time.
+
+Nodes of subgraphs run as if they were in the main graph, so a branch is computed whether or not it is taken. A node
+that fails takes with it only what depends on it, and nothing is kept longer than it is needed.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from onnx import TensorProto
+
+from optimizer.graph import Node, Tensor, Value
+from optimizer.graph.schemas import find_schema, is_standard
+from optimizer.graph.tensor import onnx_dtype
+from optimizer.graph.wiring import Wiring, in_dependency_order, reads
+from optimizer.inputs.datasets import Feeds
+from optimizer.inputs.random_values import RandomValues
+from optimizer.runtime.child import CrashError, HangError, MissingKernelError, RunError, Runtime
+from optimizer.runtime.fragment import Assembly, Header, stored_content
+from optimizer.runtime.opsets import relabelled
+from optimizer.verify.runs.made_up import body_argument, body_input, made_up
+from optimizer.verify.runs.reference import run_in_reference_evaluator
+from optimizer.verify.runs.seeds import Seeds
+from optimizer.verify.tolerance import LOCAL, holds_floats, is_all_nan, measure
+
+Step: TypeAlias = Node | Value
+"""A node, or an input of a subgraph."""
+
+_TYPED_BY_OPERAND = ("BitCast", "CastLike")
+_MAX_NODES = 400
+_BYTES_PER_PART = 48 << 20
+
+
+class Environment(NamedTuple):
+    """What every interpreter of one verification shares."""
+
+    runtime: Runtime
+    header: Header
+    seeds: Seeds
+    is_new: Callable[[Node], bool]
+    """Whether a node is under test, so that nothing may stand in for its results."""
+    lacks_kernels: bool
+    """Whether onnxruntime cannot load the original. If it can, a node that it cannot load is a fault."""
+    unloadable: set[tuple[str, int]]
+    """Ops and their first operand's type. Such nodes run alone, which saves searching each part for them."""
+
+
+class Failure(NamedTuple):
+    """Takes the place of a value that could not be computed."""
+
+    node: Node
+    error: RunError
+
+
+class UnloadableError(RunError):
+    """onnxruntime has no kernel for a node, or finds it invalid."""
+
+
+class Interpreter:
+    """Good for one call of `compute`."""
+
+    def __init__(
+        self,
+        environment: Environment,
+        wiring: Wiring,
+        feeds: Feeds,
+        source: RandomValues,
+        noise: Mapping[Value, float] | None = None,
+        draw: int = 0,
+        improvise: bool = False,
+        patience: float = 1.0,
+        pins: Mapping[Value, Any] | None = None,
+    ) -> None:
+        """`noise` is the relative size of random errors to put into values, and `draw` their seed.
+
+        With `improvise`, made-up values also take the place of those that fail on these inputs or are all NaN.
+        A value in `pins` takes the content given there, if its own agrees with that.
+        """
+        self.made_up: set[Value] = set()
+        self.lost_precision = False
+        """Whether float32 stood in for a type that has no kernel."""
+        self._environment = environment
+        self._wiring = wiring
+        self._feeds = feeds
+        self._source = source
+        self._noise = noise or {}
+        self._pins = pins or {}
+        self._errors = np.random.default_rng(draw)
+        """Apart from `source`, so that noise does not change what is made up."""
+        self._improvise = improvise
+        self._patience = patience
+        self._known: dict[Value, Any] = {}
+        self._reads: dict[Step, list[Value]] = {}
+        self._needed: dict[Step, list[Step]] = {}
+        self._readers: dict[Value, list[tuple[Node, int]]] = {}
+        self._demand: Counter[Value] = Counter()
+        self._exports_per_part = 8
+
+    def compute(self, groups: Sequence[Sequence[Value]]) -> Iterator[tuple[int, list[Any]]]:
+        """The index and the contents of each group of values, as they become ready."""
+        depths = self._depths(groups)
+        waiting = sorted(range(len(groups)), key=lambda i: max((depths.get(_step(v), 0) for v in groups[i]), default=0))
+        steps = in_dependency_order(self._steps([value for i in waiting for value in groups[i]]), self._needs)
+        wanted = Counter(value for group in groups for value in group)
+        self._demand = wanted + Counter(value for step in steps for value in self._reads[step])
+        waiting.reverse()
+        for part in self._parts(steps, wanted):
+            self._run(part)
+            while waiting and all(value in self._known or not _step(value) for value in groups[waiting[-1]]):
+                index = waiting.pop()
+                yield index, [self._content(value) for value in groups[index]]
+                self._release(groups[index])
+
+    def _depths(self, groups: Sequence[Sequence[Value]]) -> dict[Step | None, int]:
+        depths: dict[Step | None, int] = {}
+        for step in in_dependency_order(self._steps([value for group in groups for value in group]), self._needs):
+            depths[step] = 1 + max((depths[need] for need in self._needs(step)), default=0)
+        return depths
+
+    def _steps(self, values: Sequence[Value]) -> list[Step]:
+        return [step for value in values if (step := _step(value))]
+
+    def _needs(self, step: Step) -> list[Step]:
+        if step not in self._needed:
+            if isinstance(step, Value):
+                self._reads[step] = [argument] if (argument := body_argument(step, self._wiring)) else []
+            else:
+                self._reads[step] = reads(step, self._wiring)
+                for index, value in enumerate(self._wiring(step)):
+                    if value is not None:
+                        self._readers.setdefault(value, []).append((step, index))
+            self._needed[step] = self._steps(self._reads[step])
+        return self._needed[step]
+
+    def _parts(self, steps: list[Step], wanted: Counter[Value]) -> Iterator[list[Step]]:
+        part: list[Step] = []
+        exports = 0
+        for step in steps:
+            if isinstance(step, Value) or _kind(step) in self._environment.unloadable or self._improvise:
+                yield from (part, [step])
+                part, exports = [], 0
+                continue
+            part.append(step)
+            exports += sum(value in wanted for value in step.outputs)
+            is_altered = any(value in self._noise or value in self._pins for value in step.outputs)
+            if is_altered or exports >= self._exports_per_part or len(part) >= _MAX_NODES:
+                yield part
+                part, exports = [], 0
+        yield part
+
+    def _run(self, part: list[Step]) -> None:
+        nodes = []
+        for step in part:
+            failure = next((f for value in self._reads[step] if isinstance(f := self._known.get(value), Failure)), None)
+            if failure:
+                self._finish([step], dict.fromkeys([step] if isinstance(step, Value) else step.outputs, failure))
+            elif isinstance(step, Value):
+                argument = next(map(self._content, self._reads[step]), None)
+                self._finish([step], {step: body_input(step, argument, self._uses, self._source)})
+            else:
+                nodes.append(step)
+        try:
+            self._finish(nodes, self._evaluate(self._assemble(nodes)))
+        except HangError:
+            raise
+        except RunError as error:
+            if len(nodes) == 1:
+                self._finish(nodes, self._recover(nodes[0], error))
+            else:
+                self._run([*nodes[: len(nodes) // 2]])
+                self._run([*nodes[len(nodes) // 2 :]])
+
+    def _assemble(self, nodes: list[Node], as_float32: bool = False) -> Assembly:
+        used = Counter(value for node in nodes for value in self._reads[node])
+        outputs = [value for node in nodes for value in node.outputs if self._demand[value] > used[value]]
+        made = {value for node in nodes for value in node.outputs}
+        inputs = {v: self._content(v) for v in used if v not in made and (as_float32 or not self._is_stored(v))}
+        if as_float32:
+            inputs = {value: fed.astype(np.float32) if holds_floats(fed) else fed for value, fed in inputs.items()}
+        return Assembly(self._environment.header, self._wiring, self._environment.seeds, nodes, inputs, outputs)
+
+    def _evaluate(self, assembly: Assembly) -> dict[Value, Any]:
+        if not assembly.outputs:
+            return {}
+        try:
+            self._environment.runtime.load(assembly.model)
+        except (CrashError, HangError):
+            raise
+        except RunError as error:
+            raise UnloadableError(str(error)) from error
+        results = self._environment.runtime.run(assembly.feeds, self._patience)
+        size = sum(getattr(result, "nbytes", 0) for result in results) // len(results)
+        self._exports_per_part = max(2, min(4 * self._exports_per_part, _BYTES_PER_PART // (size + 1), _MAX_NODES))
+        return dict(zip(assembly.outputs, results, strict=True))
+
+    def _without_kernel(self, node: Node) -> dict[Value, Any] | None:
+        """Compute a node as the revision before of its op, in float32, or else in onnx's reference evaluator."""
+        from optimizer.edits.opset.revisions import is_plain
+
+        schema = find_schema(node.op, node.opset)
+        if schema and is_plain(node.op, schema.since_version) and not node.subgraphs:
+            assembly = self._assemble([node])
+            assembly.model = relabelled(assembly.model, schema.since_version - 1, same_ops_only=False)
+            with suppress(UnloadableError):
+                return self._evaluate(assembly)
+        contents = [self._content(value) for value in self._reads[node]]
+        odd = [each.dtype for each in contents if holds_floats(each) and onnx_dtype(each.dtype) != TensorProto.FLOAT]
+        if odd and node.op not in _TYPED_BY_OPERAND:
+            try:
+                results = self._evaluate(self._assemble([node], as_float32=True))
+            except UnloadableError:
+                pass
+            else:
+                self.lost_precision = True
+                keeps = {value: node.op == "Cast" or not holds_floats(each) for value, each in results.items()}
+                return {value: each if keeps[value] else each.astype(odd[0]) for value, each in results.items()}
+        if node.subgraphs or not is_standard(node.proto.op_type, node.proto.domain):
+            return None
+        assembly = self._assemble([node])
+        outputs = run_in_reference_evaluator(assembly)
+        return None if outputs is None else dict(zip(assembly.outputs, outputs, strict=False))
+
+    def _recover(self, node: Node, error: RunError) -> dict[Value, Any]:
+        if isinstance(error, UnloadableError):
+            self._environment.unloadable.add(_kind(node))
+        if isinstance(error.__cause__, MissingKernelError) and self._environment.lacks_kernels:
+            try:
+                if results := self._without_kernel(node):
+                    return results
+            except HangError:
+                raise
+            except RunError as other:
+                error = other
+        return self._give_up(node, error)
+
+    def _give_up(self, node: Node, error: RunError) -> dict[Value, Any]:
+        if self._environment.is_new(node) or not (isinstance(error, UnloadableError) or self._improvise):
+            return dict.fromkeys(node.outputs, Failure(node, error))
+        try:
+            return self._make_up(node)
+        except RunError as other:
+            return dict.fromkeys(node.outputs, Failure(node, other))
+
+    def _make_up(self, node: Node) -> dict[Value, Any]:
+        self.made_up.update(node.outputs)
+        like = next(map(self._content, self._reads[node]), None)
+        return {value: made_up(value, like, self._uses, self._source) for value in node.outputs if self._demand[value]}
+
+    def _finish(self, steps: Sequence[Step], results: dict[Value, Any]) -> None:
+        for value, content in results.items():
+            if (
+                self._improvise
+                and is_all_nan(content)
+                and not (value.producer and self._environment.is_new(value.producer))
+            ):
+                self.made_up.add(value)
+                content = self._source.rng.uniform(0.1, 0.9, content.shape).astype(content.dtype)
+            if value in self._pins and holds_floats(content) and measure(self._pins[value], content, LOCAL).agrees:
+                content = self._pins[value]
+            self._known[value] = self._disturbed(value, content)
+        self._release([value for step in steps for value in self._reads[step]])
+
+    def _release(self, values: Sequence[Value]) -> None:
+        for value in values:
+            self._demand[value] -= 1
+            if not self._demand[value]:
+                self._known.pop(value, None)
+
+    def _is_fed(self, value: Value) -> bool:
+        return value.graph.owner is None and value.const is None and value.name in self._feeds and value.is_input
+
+    def _is_stored(self, value: Value) -> bool:
+        return not _step(value) and not self._is_fed(value)
+
+    def _content(self, value: Value) -> Any:
+        if value in self._known:
+            return self._known[value]
+        if self._is_fed(value):
+            self._known[value] = self._disturbed(value, self._feeds[value.name])
+            return self._known[value]
+        return stored.array() if isinstance(stored := stored_content(value), Tensor) else None
+
+    def _disturbed(self, value: Value, content: Any) -> Any:
+        if value not in self._noise or not holds_floats(content):
+            return content
+        errors = self._errors.standard_normal(content.shape, np.float32) * self._noise[value]
+        with np.errstate(all="ignore"):
+            disturbed = np.asarray(content + content * errors).astype(content.dtype)
+            return np.where(np.isfinite(disturbed), disturbed, content)
+
+    def _uses(self, value: Value) -> list[tuple[Node, int]]:
+        return self._readers.get(value) or list(value.uses)
+
+
+def _kind(node: Node) -> tuple[str, int]:
+    return node.op, next((value.dtype for value in node.first_inputs if value), 0)
+
+
+def _step(value: Value) -> Step | None:
+    """What has to run for the value to be known."""
+    if value.const is not None:
+        return None
+    return value.producer or (value if value.graph.owner is not None and value.is_input else None)

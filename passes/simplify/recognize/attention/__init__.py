@@ -1,0 +1,1 @@
+"""Recognizing attention, in whatever layout it is spelt out."""

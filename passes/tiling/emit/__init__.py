@@ -1,0 +1,1 @@
+"""Making the nodes of a tiled graph."""

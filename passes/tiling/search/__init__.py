@@ -1,0 +1,1 @@
+"""Choosing the sections to tile, and the size of their tiles."""

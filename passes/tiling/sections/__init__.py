@@ -1,0 +1,1 @@
+"""Which nodes can be tiled together, and which rows each computes in each step."""
