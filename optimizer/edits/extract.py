@@ -6,7 +6,8 @@ from onnx import GraphProto, ValueInfoProto, helper
 
 from optimizer.edits.interface import size_name, symbol_names
 from optimizer.errors import UsageError, unknown_name
-from optimizer.graph import Graph, Node, Value
+from optimizer.graph import Graph, Value
+from optimizer.graph.order import reachable
 from optimizer.graph.proto.read import without
 from optimizer.graph.proto.write import Skeleton
 from optimizer.io.load import build_model
@@ -21,7 +22,8 @@ def extract(skeleton: Skeleton, inputs: Sequence[str], outputs: Sequence[str]) -
     values = {value.name: value for value in graph.values()}
     sources = _find(inputs, values, graph, "--inputs")
     results = _find(outputs, values, graph, "--outputs") or graph.outputs
-    needed, nodes = _upstream(results, set(sources))
+    needed = reachable(results, lambda value: value.producer.reads() if value.producer and value not in sources else ())
+    nodes = {value.producer for value in needed if value.producer and value not in sources}
     for value in sources:
         if value.producer in nodes:
             raise UsageError(
@@ -53,19 +55,6 @@ def _find(texts: Sequence[str], values: dict[str, Value], graph: Graph, option: 
             raise UsageError(f"{option}: '{name}' is a node, not a tensor; its output is '{node.output.name}'")
         raise UsageError(f"{option}: {unknown_name('tensor', name, values)}")
     return [values[name] for name in dict.fromkeys(names)]
-
-
-def _upstream(results: Sequence[Value], sources: set[Value]) -> tuple[set[Value], set[Node]]:
-    needed: set[Value] = set()
-    nodes: set[Node] = set()
-    pending = list(results)
-    while pending:
-        value = pending.pop()
-        needed.add(value)
-        if value not in sources and value.producer is not None and value.producer not in nodes:
-            nodes.add(value.producer)
-            pending += value.producer.reads()
-    return needed, nodes
 
 
 def _declare(value: Value, original: GraphProto, is_input: bool) -> ValueInfoProto:

@@ -7,9 +7,18 @@ from contextlib import suppress
 from optimizer.graph import Refusal
 from optimizer.graph.dims import Dim, exact_quotient
 from optimizer.graph.ir import Model, Node, Value
-from optimizer.graph.operands import operand
+from optimizer.ops.arguments import pads_of, pads_operand, reduced_axes
 from optimizer.ops.elements import INTEGER_RANGES, numbers, numbers_operand
-from optimizer.ops.traits import ELEMENTWISE, GLOBAL_POOLS, POOLS, RECURRENT, REDUCTIONS, RESHAPES, is_training
+from optimizer.ops.traits import (
+    ELEMENTWISE,
+    GLOBAL_POOLS,
+    MEASURES,
+    POOLS,
+    RECURRENT,
+    REDUCTIONS,
+    RESHAPES,
+    is_training,
+)
 
 MARKED_SIZE = 100_003
 """A prime. Where a batch has this many groups of samples, an axis that holds them has a multiple of it."""
@@ -55,7 +64,7 @@ class SampleFlow:
         """The nodes that an output's elements come from, in the order of execution."""
         needed, nodes = {self._outputs[output]}, []
         for node in reversed(self._graph.nodes):
-            if node.op not in ("Shape", "Size") and not needed.isdisjoint(node.outputs):
+            if node.op not in MEASURES and not needed.isdisjoint(node.outputs):
                 needed.update(node.reads())
                 nodes.append(node)
         return nodes[::-1]
@@ -102,7 +111,7 @@ class SampleFlow:
         is_counted = any(value in self._counts and value not in sizes for value in reads)
         is_sized = not self._counts.isdisjoint(sizes)
         outputs = [value for value in node.outputs if value.name]
-        carries = node.op not in ("Shape", "Size") and any(value in self._axis for value in reads)
+        carries = node.op not in MEASURES and any(value in self._axis for value in reads)
         if carries or (node.op in _COPIES and is_sized and not is_counted):
             axes = [_marked_axis(value) for value in outputs]
             if is_counted or not all(self._keeps_apart(node, *each) for each in zip(outputs, axes, strict=True)):
@@ -210,7 +219,7 @@ def _combined_axes(node: Node, index: int, rank: int) -> Collection[int] | None:
         axes = node.attr("axes") or everything
     elif node.op in REDUCTIONS:
         with suppress(Refusal):
-            axes = numbers_operand(node, "axes") or (() if node.attr("noop_with_empty_axes") else everything)
+            axes = reduced_axes(node)
     return None if axes is None else [axis % rank for axis in axes]
 
 
@@ -227,7 +236,7 @@ def _touched_axes(node: Node, index: int, rank: int) -> Collection[int]:
     with suppress(Refusal):
         if node.op == "Slice" and index == 0 and min(numbers_operand(node, "steps") or [1]) > 0:
             return ()
-        if node.op == "Pad" and index == 0 and min(operand(node, "pads") or [0]) >= 0:
+        if node.op == "Pad" and index == 0 and min(pads_operand(pads_of(node)), default=0) >= 0:
             return ()
     combined = _combined_axes(node, index, rank)
     return range(rank) if combined is None else combined

@@ -6,17 +6,19 @@ Once a model is loaded, only `optimizer.rewrite.apply` changes its structure, an
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, wraps
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, ValueInfoProto
 
+from optimizer.errors import ModelError
 from optimizer.graph.attributes import decode_attribute
 from optimizer.graph.blobs import BlobTable
 from optimizer.graph.dims import Dim, Shape
 from optimizer.graph.names import Names
-from optimizer.graph.order import sorted_nodes
+from optimizer.graph.order import CycleError, in_dependency_order
 from optimizer.graph.schemas import attribute_defaults
 from optimizer.graph.tensor import Tensor, byte_size
 
@@ -299,6 +301,19 @@ class Graph:
         yield from self.initializers
         for node in self.nodes:
             yield from (value for value in node.outputs if value.name)
+
+
+def sorted_nodes(members: Collection[Node]) -> list[Node]:
+    """Order nodes of one graph by `position`, moving a node forward only to put it before a reader."""
+
+    def producers(node: Node) -> list[Node]:
+        values = node.reads() if node.subgraphs else node.inputs
+        return [value.producer for value in values if value and value.producer and value.producer in members]
+
+    try:
+        return in_dependency_order(sorted(members, key=attrgetter("position")), producers)
+    except CycleError as cycle:
+        raise ModelError(f"the graph has a cycle: node '{cycle.args[0].label}' depends on its own result") from None
 
 
 def standard_opset(header: ModelProto) -> int:

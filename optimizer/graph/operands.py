@@ -3,6 +3,7 @@
 Each function raises `Refusal` when the thing asked for is not known before the model runs.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from onnx import TensorProto
@@ -11,7 +12,6 @@ from optimizer.graph.dims import Shape
 from optimizer.graph.ir import Node, Value
 from optimizer.graph.refusal import Refusal
 from optimizer.graph.tensor import Array, Tensor
-from optimizer.ops.traits import REDUCTIONS
 
 
 class MovedAttribute(NamedTuple):
@@ -24,8 +24,9 @@ class MovedAttribute(NamedTuple):
 
 
 _INT64 = TensorProto.INT64
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 MOVED_ATTRIBUTES: dict[str, dict[str, MovedAttribute]] = {
-    **{op: {"axes": MovedAttribute(13 if op == "ReduceSum" else 18, 1, _INT64)} for op in REDUCTIONS},
+    **{f"Reduce{kind}": {"axes": MovedAttribute(13 if kind == "Sum" else 18, 1, _INT64)} for kind in _REDUCTIONS},
     "Clip": {"min": MovedAttribute(11, 1, None, True), "max": MovedAttribute(11, 2, None, True)},
     "Dropout": {"ratio": MovedAttribute(12, 1, TensorProto.FLOAT, True)},
     "Pad": {
@@ -93,3 +94,7 @@ def fixed_shape(value: Value) -> tuple[int, ...]:
     if shape is None:
         raise Refusal(f"the shape of '{value.name}' is dynamic; pass --input-shape or --dim")
     return shape
+
+
+def fixed_size(value: Value) -> int:
+    return math.prod(fixed_shape(value))

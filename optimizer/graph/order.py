@@ -1,44 +1,40 @@
-"""Execution order."""
+"""Walking a graph of any items."""
 
-from __future__ import annotations
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
-from collections.abc import Collection
-from operator import attrgetter
-from typing import TYPE_CHECKING
-
-from optimizer.errors import ModelError
-
-if TYPE_CHECKING:
-    from optimizer.graph.ir import Node
+T = TypeVar("T")
 
 
-def sorted_nodes(members: Collection[Node]) -> list[Node]:
-    """Order nodes of one graph by `position`, moving a node forward only to put it before a reader."""
-    placed: dict[Node, None] = {}
+class CycleError(Exception):
+    """Its argument is an item that needs itself."""
 
-    def unplaced_producers(node: Node) -> list[Node]:
-        values = node.reads() if node.subgraphs else node.inputs
-        return [
-            producer
-            for value in values
-            if value is not None
-            and (producer := value.producer) is not None
-            and producer not in placed
-            and producer in members
-        ]
 
-    for root in sorted(members, key=attrgetter("position")):
-        if not (waiting := unplaced_producers(root)):
-            placed[root] = None
+def in_dependency_order(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
+    """The roots and all that they need, depth first, each after what it needs."""
+    placed: dict[T, None] = {}
+    for root in roots:
+        if root in placed:
             continue
-        path = {root: iter(waiting)}
+        path = {root: iter(needs(root))}
         while path:
-            node = next(reversed(path))
-            producer = next((candidate for candidate in path[node] if candidate not in placed), None)
-            if producer is None:
-                placed[path.popitem()[0]] = None
-            elif producer in path:
-                raise ModelError(f"the graph has a cycle: node '{producer.label}' depends on its own result")
+            for item in next(reversed(path.values())):
+                if item in path:
+                    raise CycleError(item)
+                if item not in placed:
+                    path[item] = iter(needs(item))
+                    break
             else:
-                path[producer] = iter(unplaced_producers(producer))
+                placed[path.popitem()[0]] = None
     return list(placed)
+
+
+def reachable(roots: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[T]:
+    """The roots and all that they lead to, nearest first."""
+    found = list(seen := dict.fromkeys(roots))
+    for item in found:
+        for neighbour in neighbours(item):
+            if neighbour not in seen:
+                seen[neighbour] = None
+                found.append(neighbour)
+    return found

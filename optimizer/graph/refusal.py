@@ -12,6 +12,10 @@ class Refusal(Exception):
         self.node = node
 
 
+class Contradiction(Refusal):
+    """A node cannot run on the shapes that it is given."""
+
+
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Refusal(reason)

@@ -14,6 +14,12 @@ from optimizer.graph.blobs import LARGE, Blob, BlobTable
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
+DTYPES = frozenset(TensorProto.DataType.values()) - {TensorProto.UNDEFINED}
+FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+"""The floating-point types that numpy has."""
+WIDE_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
+"""The types in which regrouping arithmetic changes only digits that do not matter."""
+_ANY_FLOAT = frozenset(number for name, number in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE")
 _PACKED_BITS: dict[int, int] = {
     TensorProto.INT2: 2,
     TensorProto.UINT2: 2,
@@ -35,10 +41,18 @@ def onnx_dtype(dtype: np.dtype[Any]) -> int:
     return int(helper.np_dtype_to_tensor_dtype(dtype))
 
 
+def is_float(dtype: int) -> bool:
+    return dtype in _ANY_FLOAT
+
+
+def holds_floats(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and is_float(onnx_dtype(value.dtype))
+
+
 def dtype_name(dtype: int) -> str:
     if dtype == TensorProto.STRING:
         return "string"
-    return numpy_dtype(dtype).name if dtype and dtype in TensorProto.DataType.values() else "unknown"
+    return numpy_dtype(dtype).name if dtype in DTYPES else "unknown"
 
 
 def byte_size(dtype: int, elements: int) -> int:

@@ -1,14 +1,13 @@
 """Walking a graph whose edges are given by a function, so that past states of it can be walked too."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from optimizer.graph.ir import Graph, Node, Value
+from optimizer.graph.order import in_dependency_order
 
 Wiring: TypeAlias = Callable[[Node], Sequence[Value | None]]
 """The inputs of a node."""
-
-T = TypeVar("T")
 
 
 def as_it_is(node: Node) -> Sequence[Value | None]:
@@ -17,26 +16,6 @@ def as_it_is(node: Node) -> Sequence[Value | None]:
 
 def as_it_was(node: Node) -> Sequence[Value | None]:
     return node.first_inputs
-
-
-def in_dependency_order(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
-    """The roots and all that they need, each after what it needs."""
-    order: list[T] = []
-    seen: set[T] = set()
-    path: list[T] = []
-    pending = [iter(roots)]
-    while pending:
-        for item in pending[-1]:
-            if item not in seen:
-                seen.add(item)
-                path.append(item)
-                pending.append(iter(needs(item)))
-                break
-        else:
-            pending.pop()
-            order += path[-1:]
-            del path[-1:]
-    return order
 
 
 def reads(node: Node, wiring: Wiring) -> list[Value]:

@@ -10,6 +10,7 @@ from onnx import TensorProto, TypeProto
 from optimizer.graph import Array, Model, Node, Shape, Tensor, Value
 from optimizer.graph.dims import evaluate
 from optimizer.graph.schemas import is_standard
+from optimizer.graph.tensor import holds_floats, is_float
 from optimizer.inputs.argument_guesses import MAX_ARGUMENT_ELEMENTS, guessed_arguments
 from optimizer.inputs.axes import Sizes, declared_sizes
 from optimizer.inputs.datasets import Datasets, Feeds
@@ -17,9 +18,9 @@ from optimizer.inputs.random_values import RandomValues, Style, can_be_drawn, st
 from optimizer.inputs.roles import Role, find_roles, find_thresholds
 from optimizer.inputs.shape_guesses import guess_shape
 from optimizer.inputs.size_search import CHEAP_WORK, SizeSearch
+from optimizer.ops.traits import RECURRENT
 from optimizer.runtime.child import RunError
 from optimizer.verify.settings import VerifySettings
-from optimizer.verify.tolerance import holds_floats, is_float
 
 _MAX_OVERRIDDEN_BYTES = 64 << 20
 _STYLES: tuple[Style, ...] = ("plain", "wide", "fine", "plain")
@@ -31,7 +32,7 @@ _MAX_UNEQUAL = 24
 _MAX_EMPTY = 6
 _EDGE_SHARE = 4
 """Unequal sizes, and sizes of 0, each get about one part in this many of `CHEAP_WORK`."""
-_REPEATING = frozenset(("GRU", "LSTM", "Loop", "RNN", "Scan", "SequenceMap"))
+_REPEATING = RECURRENT | {"Loop", "Scan", "SequenceMap"}
 _SHAPES_FOR_UNKNOWN_RANK = ((2, 5), (1, 3, 8, 8), (3, 4, 6), (7,))
 
 

@@ -9,9 +9,8 @@ from onnx import TensorProto
 
 from optimizer.graph import Array, Dim
 from optimizer.graph.dims import evaluate
-from optimizer.graph.tensor import numpy_dtype
+from optimizer.graph.tensor import WIDE_FLOATS, is_float, numpy_dtype
 from optimizer.inputs.roles import Role
-from optimizer.verify.tolerance import is_float
 
 Style: TypeAlias = Literal["plain", "wide", "fine", "positive"]
 """Signed and of unit size; large enough to pass every threshold; small, with zeros and exact thresholds among them;
@@ -46,7 +45,7 @@ class RandomValues(NamedTuple):
             values = self._integers(shape, role, numpy_dtype(dtype)) + self.rng.random(shape) / 2 * (self.turn % 2)
         elif is_float(dtype):
             values = self._floats(shape, role)
-            values = values if dtype in (TensorProto.FLOAT, TensorProto.DOUBLE) else np.clip(values, -6e4, 6e4)
+            values = values if dtype in WIDE_FLOATS else np.clip(values, -6e4, 6e4)
         else:
             values = self._integers(shape, role, numpy_dtype(dtype))
         return np.asarray(values).astype(numpy_dtype(dtype), copy=False)

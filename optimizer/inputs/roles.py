@@ -1,34 +1,21 @@
 """What a graph tells about the values that its inputs may take."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from onnx import TensorProto
 
 from optimizer.graph import Dim, Model, Node, Value
-from optimizer.ops.traits import ELEMENTWISE, RESHAPES
-from optimizer.verify.tolerance import is_float
+from optimizer.graph.order import reachable
+from optimizer.graph.tensor import is_float
+from optimizer.ops.registry import OPS
+from optimizer.ops.traits import COMPARISONS, ELEMENTWISE, MEASURES, RECURRENT, SELECTIONS
 
-_COMPARISONS = frozenset(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"))
 _CLIPS = ("Clip", "Max", "Min")
-_MOVERS = RESHAPES | {"Cast", "Expand", "Gather", "Identity", "Pad", "Slice", "Split", "Tile", "Transpose"}
-"""The result holds elements of the first input."""
+_MOVERS = SELECTIONS | {"Cast", "Pad"}
 _MIXERS = frozenset(("Abs", "Add", "Clip", "Concat", "Max", "Min", "Mul", "Sub", "Where"))
 _INDEXERS = frozenset(("Gather", "GatherElements", "Scatter", "ScatterElements"))
-_TABLES = {
-    "RotaryEmbedding": {3: 1},
-    "com.microsoft::EmbedLayerNormalization": {0: 2, 1: 4, 8: 3},
-    "com.microsoft::GatherBlockQuantized": {1: 0},
-    "com.microsoft::RotaryEmbedding": {1: 2},
-}
-"""For each operand that holds indices, the one whose rows they pick."""
-_MASK_OPERANDS = {
-    "Attention": 3,
-    "com.microsoft::Attention": 3,
-    "com.microsoft::EmbedLayerNormalization": 7,
-    "com.microsoft::MultiHeadAttention": 4,
-    "com.microsoft::QAttention": 5,
-}
 _SMALLEST_BIAS = 1e3
 _SIZE_OPERANDS = {
     "ConstantOfShape": (0,),
@@ -119,7 +106,7 @@ def _is_mask(source: Value) -> bool:
         for node, index in value.uses:
             if node.op.startswith("Bit"):
                 return False
-            if _MASK_OPERANDS.get(node.op) == index and not is_float(value.dtype):
+            if OPS[node.op].mask == index and not is_float(value.dtype):
                 return True
             is_cast = node.op == "Cast" and node.attr("to") == TensorProto.BOOL and source.dtype != TensorProto.BOOL
             numbers = [number for each in node.inputs for number in _numbers(each, 1)]
@@ -136,14 +123,12 @@ def _is_mask(source: Value) -> bool:
 
 def _feeds_softmax(start: Node) -> bool:
     """Whether the node's result reaches attention with no layer in between."""
-    reached, seen = [start], {start}
-    for node in reached:
-        if node.op == "Softmax" or node.op in _MASK_OPERANDS:
-            return True
-        if node.op in _MOVERS or node.op in ELEMENTWISE or node.op == "Concat":
-            reached += [reader for value in node.outputs for reader in value.readers if reader not in seen]
-            seen.update(reader for value in node.outputs for reader in value.readers)
-    return False
+
+    def readers(node: Node) -> list[Node]:
+        passes_on = node.op in _MOVERS or node.op in ELEMENTWISE or node.op == "Concat"
+        return [reader for value in node.outputs for reader in value.readers] if passes_on else []
+
+    return any(node.op == "Softmax" or OPS[node.op].mask is not None for node in reachable([start], readers))
 
 
 def _note_use(node: Node, index: int, role: Role) -> None:
@@ -151,13 +136,13 @@ def _note_use(node: Node, index: int, role: Role) -> None:
     role.categories += [number for name in _NUMBER_LISTS for number in node.attrs.get(name, ())[:_MAX_CHOICES]]
     if node.op in _INDEXERS and index == 1:
         role.limits.append(_dim(node.input(0), node.attr("axis", 0)))
-    elif index in _TABLES.get(node.op, ()) and (table := node.optional_input(_TABLES[node.op][index])):
+    elif index in (tables := OPS[node.op].tables) and (table := node.optional_input(tables[index])):
         role.limits.append(_dim(table, 0))
     elif node.op in ("GatherND", "ScatterND") and index == 1:
         role.limits.append(None)
     elif node.op == "OneHot" and index == 0:
         role.limits.append(next((int(depth) for depth in _numbers(node.input(1)) if depth > 0), None))
-    elif node.op in ("GRU", "LSTM", "RNN") and index == 4:
+    elif node.op in RECURRENT and index == 4:
         role.lengths.append(_dim(node.input(0), node.attr("layout", 0)))
     elif node.op == "ReverseSequence" and index == 1:
         role.lengths.append(_dim(node.input(0), node.attr("time_axis")))
@@ -165,7 +150,7 @@ def _note_use(node: Node, index: int, role: Role) -> None:
         role.is_divisor = True
     elif node.op in _CLIPS:
         role.bounds += [n for value in node.inputs for n in _numbers(value, 1) if abs(n) <= _LARGEST_THRESHOLD]
-    elif node.op in _COMPARISONS:
+    elif node.op in COMPARISONS:
         other = node.input(1 - index)
         while other.const is None and other.producer is not None and other.producer.op in _MOVERS:
             other = other.producer.input(0)
@@ -186,15 +171,12 @@ def _numbers(value: Value | None, most: int = _MAX_CHOICES) -> list[float]:
 
 def _size_setters(nodes: list[Node]) -> set[Value]:
     """The values whose elements decide how large a tensor gets or how long a loop runs."""
-    pending = [node.optional_input(index) for node in nodes for index in _SIZE_OPERANDS.get(node.op, ())]
-    found = set()
-    while pending:
-        value = pending.pop()
-        if value is not None and value not in found:
-            found.add(value)
-            if value.producer is not None and value.producer.op not in ("Shape", "Size"):
-                pending += value.producer.inputs
-    return found
+    sizes = (node.optional_input(index) for node in nodes for index in _SIZE_OPERANDS.get(node.op, ()))
+
+    def sources(value: Value) -> Iterable[Value]:
+        return filter(None, value.producer.inputs if value.producer and value.producer.op not in MEASURES else ())
+
+    return set(reachable(filter(None, sizes), sources))
 
 
 def _at_the_input(node: Node, thresholds: list[float]) -> list[float]:
@@ -217,7 +199,7 @@ def find_thresholds(nodes: list[Node]) -> list[float]:
     found: list[float] = []
     for node in nodes:
         own: list[float] = []
-        if node.op in _COMPARISONS or node.op in _CLIPS:
+        if node.op in COMPARISONS or node.op in _CLIPS:
             own += [n for value in node.inputs if value and is_float(value.dtype) for n in _numbers(value, 1)]
         if node.op in ("Clip", "Shrink", "ThresholdedRelu"):
             own += [node.attrs[name] for name in ("alpha", "lambd", "max", "min") if name in node.attrs]

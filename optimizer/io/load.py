@@ -23,6 +23,7 @@ from optimizer.graph.tensor import byte_size
 from optimizer.io import wire
 from optimizer.io.external import ExternalFiles
 from optimizer.io.sniff import explain_unreadable
+from optimizer.ops.features import note_features
 from optimizer.shapes import infer_model
 
 ModelSource: TypeAlias = str | os.PathLike[str] | ModelProto
@@ -100,6 +101,8 @@ def build_model(skeleton: Skeleton) -> Model:
     """The checked IR of a skeleton, with shapes inferred. The skeleton is not changed."""
     model = model_from_proto(skeleton.proto, skeleton.blobs)
     validate(model)
+    for node in model.graph.members:
+        note_features(node)
     infer_model(model)
     return model
 

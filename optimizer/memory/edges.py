@@ -4,13 +4,13 @@ from typing import Literal, NamedTuple
 
 from onnx import TensorProto
 
-from optimizer.graph import Node, Refusal, Value
-from optimizer.graph.operands import MOVED_ATTRIBUTES, operand
+from optimizer.graph import Node, Refusal, Value, require
 from optimizer.memory.layout import Ints, element_size, shape_of
 from optimizer.memory.lifetimes import why_unplanned
-from optimizer.ops.traits import RESHAPES, is_training
+from optimizer.ops.arguments import axis_of, pads_of, pads_operand, permutation, ranges_of
+from optimizer.ops.traits import LAYOUT_OPS, is_training
 
-MOVERS = RESHAPES | {"Concat", "Pad", "Slice", "Split", "Identity", "Transpose", "Cast", "Dropout"}
+VIEWABLE = LAYOUT_OPS | {"Cast", "Concat", "Dropout", "Identity", "Pad", "Slice", "Split"}
 """The ops that can have edges."""
 
 
@@ -45,7 +45,7 @@ def is_marked_copy(node: Node | None) -> bool:
 
 def edges_of(node: Node) -> list[Edge]:
     """The node's edges that move at least one element between tensors of fixed size."""
-    if node.op not in MOVERS or node.unfamiliar or not node.inputs or not node.outputs:
+    if node.op not in VIEWABLE or node.unfamiliar or not node.inputs or not node.outputs:
         return []
     sources = node.inputs if node.op == "Concat" else node.inputs[:1]
     results = node.outputs if node.op == "Split" else node.outputs[:1]
@@ -94,7 +94,7 @@ def _keeps_bytes(node: Node) -> bool:
     source = node.input()
     if node.op == "Transpose":
         shape = shape_of(source)
-        moved = [axis for axis in node.attr("perm") or reversed(range(len(shape))) if shape[axis] != 1]
+        moved = [axis for axis in permutation(node) if shape[axis] != 1]
         return moved == sorted(moved)
     if node.op == "Dropout":
         return not is_training(node) and not any(value.name for value in node.outputs[1:])
@@ -104,44 +104,22 @@ def _keeps_bytes(node: Node) -> bool:
 
 
 def _in_a_row(node: Node, parts: list[Value]) -> list[Ints]:
-    starts = [0] * len(shape_of(parts[0]))
-    axis = node.attr("axis", 1 if node.op == "Concat" else 0)
-    result = []
+    starts, axis, result = [0] * len(shape_of(parts[0])), axis_of(node), []
     for part in parts:
         result.append(tuple(starts))
         starts[axis] += shape_of(part)[axis]
     return result
 
 
-def _numbers(node: Node, name: str) -> Ints | None:
-    """An operand that is constant, or computed from fixed shapes."""
-    value = node.optional_input(MOVED_ATTRIBUTES[node.op][name].position)
-    if value is not None and value.data is not None:
-        numbers = tuple(item for item in value.data if isinstance(item, int))
-        if len(numbers) == len(value.data):
-            return numbers
-    given: Ints | None = operand(node, name)
-    return given
-
-
 def _slice_starts(node: Node) -> Ints:
-    shape = shape_of(node.input())
-    if any(step != 1 for step in _numbers(node, "steps") or ()):
-        raise Refusal("its step is not 1")
-    begins = _numbers(node, "starts") or ()
-    starts = [0] * len(shape)
-    for axis, begin in zip(_numbers(node, "axes") or range(len(begins)), begins, strict=True):
-        starts[axis] = max(begin + shape[axis], 0) if begin < 0 else begin
-    return tuple(starts)
+    ranges = ranges_of(node, but_whole=False)
+    require(all(each.step == 1 for each in ranges.values()), "its step is not 1")
+    sizes = enumerate(shape_of(node.input()))
+    return tuple(ranges[axis].indices(size).start if axis in ranges else 0 for axis, size in sizes)
 
 
 def _pad_starts(node: Node) -> Ints:
-    if node.attr("mode") != "constant":
-        raise Refusal("it does not pad with a constant")
-    pads = _numbers(node, "pads")
-    if pads is None or any(pad < 0 for pad in pads):
-        raise Refusal("it crops as well as pads")
-    starts = [0] * len(shape_of(node.input()))
-    for axis, pad in zip(_numbers(node, "axes") or range(len(starts)), pads, strict=False):
-        starts[axis] = pad
-    return tuple(starts)
+    require(node.attr("mode") == "constant", "it does not pad with a constant")
+    pads = pads_of(node)
+    require(min(pads_operand(pads), default=0) >= 0, "it crops as well as pads")
+    return tuple(begin for begin, _ in pads)

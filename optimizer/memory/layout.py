@@ -7,11 +7,11 @@ from typing import TypeAlias, cast
 from onnx import TensorProto
 
 from optimizer.graph import Value
-from optimizer.graph.tensor import byte_size
+from optimizer.graph.tensor import FLOATS, byte_size
 
 Ints: TypeAlias = tuple[int, ...]
 
-FLOATS = frozenset((TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16))
+DEVICE_FLOATS = frozenset((*FLOATS, TensorProto.BFLOAT16))
 
 
 def shape_of(value: Value) -> Ints:
@@ -26,7 +26,7 @@ def round_up(size: int, multiple: int) -> int:
 @cache
 def element_size(dtype: int, float_bytes: int | None) -> int:
     """Zero for the types that pack several elements into a byte, which have no strides and share no memory."""
-    if float_bytes and dtype in FLOATS:
+    if float_bytes and dtype in DEVICE_FLOATS:
         return float_bytes
     return byte_size(dtype, 8) // 8
 

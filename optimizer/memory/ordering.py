@@ -11,6 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from optimizer.graph import Array, Graph, Value
+from optimizer.graph.order import in_dependency_order
 from optimizer.memory.policies.cpu import can_run_in_place
 from optimizer.memory.views import Views
 from optimizer.ops.traits import is_deterministic
@@ -107,18 +108,7 @@ class _Tasks:
                 need[task] = max(need[task], held + need[producer])
                 held += self.made[producer]
             need[task] = max(need[task], held + self.made[task])
-        order: list[int] = []
-        seen = bytearray(self.count)
-        for last in (task for task in range(self.count) if not self.after[task]):
-            path = [(last, iter(inputs[last]))]
-            while path:
-                unseen = next((each for each in path[-1][1] if not seen[each]), None)
-                if unseen is None:
-                    order.append(path.pop()[0])
-                else:
-                    seen[unseen] = True
-                    path.append((unseen, iter(inputs[unseen])))
-        return order
+        return in_dependency_order((task for task in range(self.count) if not self.after[task]), inputs.__getitem__)
 
     def eager(self, order: list[int]) -> list[int]:
         """The order with each task moved forward to where it is ready and frees as much as it takes."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimizer.graph import Graph, Value
 from optimizer.graph.tensor import dtype_name
-from optimizer.memory.layout import FLOATS, element_size, shape_of
+from optimizer.memory.layout import DEVICE_FLOATS, element_size, shape_of
 
 if TYPE_CHECKING:
     from optimizer.memory.plan import Plan
@@ -57,7 +57,7 @@ def _entry(plan: Plan, value: Value, keys: dict[Value, str], paths: dict[Graph, 
     }
     if link is None:
         entry["size"] = plan.roots[value].size
-    if value.dtype in FLOATS and element != element_size(value.dtype, None):
+    if value.dtype in DEVICE_FLOATS and element != element_size(value.dtype, None):
         entry["model_dtype"], entry["dtype"] = entry["dtype"], f"float{8 * element}"
     if value in views.overwrites:
         entry["overwrites"] = keys[views.overwrites[value]]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from optimizer.graph import Model, Node, Value
-from optimizer.memory.edges import MOVERS, Edge, edges_of, is_marked_copy
+from optimizer.memory.edges import VIEWABLE, Edge, edges_of, is_marked_copy
 from optimizer.memory.layout import (
     Ints,
     compact_size,
@@ -51,7 +51,7 @@ class Views:
         self.target = target
         self.memory = target.memory
         self.lifetimes = Lifetimes(model.graph, orders)
-        self.edges = {node: edges for node in self.lifetimes.steps if node.op in MOVERS and (edges := edges_of(node))}
+        self.edges = {node: edges for node in self.lifetimes.steps if node.op in VIEWABLE and (edges := edges_of(node))}
         self.external = dict.fromkeys(model.graph.outputs, "output") | dict.fromkeys(model.graph.inputs, "input")
         """The tensors whose memory the caller provides. They are compact, and never inside another."""
         self.new_state = {output for output, _ in target.state}

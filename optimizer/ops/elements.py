@@ -10,8 +10,8 @@ from onnx import TensorProto
 from optimizer.graph import Refusal
 from optimizer.graph.dims import Dim, unknown
 from optimizer.graph.ir import Node, Value
-from optimizer.graph.operands import MOVED_ATTRIBUTES
-from optimizer.graph.tensor import Array, numpy_dtype
+from optimizer.graph.operands import MOVED_ATTRIBUTES, constant_tensor
+from optimizer.graph.tensor import WIDE_FLOATS, Array, numpy_dtype
 from optimizer.ops.traits import RESHAPES
 
 MAX_ELEMENTS = 64
@@ -81,14 +81,15 @@ def dims_operand(node: Node, name: str) -> tuple[Dim, ...] | None:
     if value is None:
         return None
     if (items := named_elements(value)) is None:
-        raise Refusal(f"its {name} is unknown")
+        constant_tensor(value)  # says why
+        raise Refusal(f"its {name} is no short list of integers")
     return items
 
 
 def numbers_operand(node: Node, name: str) -> tuple[int, ...] | None:
     items = dims_operand(node, name)
     if items is not None and not all(isinstance(item, int) for item in items):
-        raise Refusal(f"its {name} is unknown")
+        constant_tensor(node.input(MOVED_ATTRIBUTES[node.op][name].position))  # refuses, and says why
     return cast("tuple[int, ...] | None", items)
 
 
@@ -104,7 +105,7 @@ def floats(value: Value) -> Array | None:
             return value.const.array()
         if (items := numbers(value)) is not None:
             return np.array(items, numpy_dtype(value.dtype)).reshape(shape)
-        if node is None or node.opset < 7 or value.dtype not in (TensorProto.FLOAT, TensorProto.DOUBLE):
+        if node is None or node.opset < 7 or value.dtype not in WIDE_FLOATS:
             raise Refusal("it is not known")
         if node.op == "Cast" or node.op in RESHAPES:
             return compute(node.input()).astype(numpy_dtype(value.dtype)).reshape(shape)

@@ -5,14 +5,14 @@ That two inputs give their sizes the same name proves nothing: runtimes do not c
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from optimizer.graph.dims import Dim, Expr, Shape, depends_on_data, from_atom, polynomial, terms_of
+from optimizer.graph.dims import Dim, Expr, Shape, depends_on_data, from_atom, plainest, polynomial, terms_of
 from optimizer.graph.dims.order import arguments, broadcast
-from optimizer.graph.ir import Demands, Node, Value
+from optimizer.graph.ir import Demands, Node
+from optimizer.graph.refusal import Contradiction
 from optimizer.ops.floors import are_positive, is_certain_to_run
-from optimizer.shapes.facts import Contradiction, Facts, plainest
 
 
 def agreed(node: Node, what: str, *dims: Dim) -> Dim:
@@ -112,23 +112,13 @@ def _narrowed(demands: Demands, dim: Dim) -> Dim:
     return dim if len(parts) == len(atom.args) else reduce(broadcast, parts)
 
 
-def unified(inputs: Mapping[Value, Facts], pairs: Iterable[tuple[Dim, Dim]]) -> dict[Value, Facts]:
-    """The inputs, with the earliest of each group of equal sizes in place of the others."""
-    sizes = dict.fromkeys(dim for facts in inputs.values() for dim in facts.shape or ())
-    place = {dim: index for index, dim in enumerate(sizes)}
-    earlier: dict[Dim, Dim] = {}
-
-    def earliest(dim: Dim) -> Dim:
-        while dim in earlier:
-            earlier[dim] = earlier.get(earlier[dim], earlier[dim])  # keeps long chains short
-            dim = earlier[dim]
-        return dim
-
-    for pair in pairs:
-        kept, merged = sorted(map(earliest, pair), key=place.__getitem__)
-        if kept != merged:
-            earlier[merged] = kept
-    return {
-        value: facts._replace(shape=facts.shape and tuple(map(earliest, facts.shape)))
-        for value, facts in inputs.items()
-    }
+def broadcast_shapes(left: Shape, right: Shape) -> Shape:
+    if left == right or not right:
+        return left
+    result = list(left if len(left) >= len(right) else right)
+    for axis in range(-min(len(left), len(right)), 0):
+        a, b = left[axis], right[axis]
+        if isinstance(a, int) and isinstance(b, int) and a != b and a != 1 and b != 1:
+            raise Contradiction(f"{list(left)} and {list(right)} do not broadcast")
+        result[axis] = broadcast(a, b)
+    return tuple(result)

@@ -60,6 +60,9 @@ def note_features(node: Node) -> None:
         model.is_quantized = True
     if (known := reviewed_signature(node.op, model.opset)) and (found := _unfamiliar_features(node, known)):
         node.unfamiliar, model.has_unfamiliar = found, True
+    for subgraph in node.subgraphs:
+        for inner in subgraph.members:
+            note_features(inner)
 
 
 def _unfamiliar_features(node: Node, known: Signature) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
 """Classes of ops that rules, shapes, tiling and planning treat alike."""
 
 from optimizer.graph.ir import Node
+from optimizer.graph.operands import MOVED_ATTRIBUTES
 from optimizer.graph.schemas import is_standard
+from optimizer.ops.registry import OPS
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -27,11 +29,18 @@ COMMUTATIVE = _ops("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Mul Or Xor")
 RESHAPES = _ops("Flatten Reshape Squeeze Unsqueeze")
 """The result is the first input's elements in the same order."""
 
+LAYOUT_OPS = RESHAPES | {"Transpose"}
+SELECTIONS = LAYOUT_OPS | _ops("Expand Gather GatherND Identity Slice Split Tile")
+"""Each element of a result is one of the first input's."""
+MOVES = SELECTIONS | _ops("Concat ConstantOfShape Pad Trilu Where")
+"""Each element of a result is a copy of some operand's, or a constant."""
+MEASURES = _ops("Shape Size")
+"""They read no elements."""
+
+COMPARISONS = _ops("Equal Greater GreaterOrEqual Less LessOrEqual")
 POOLS = _ops("AveragePool LpPool MaxPool")
 GLOBAL_POOLS = _ops("GlobalAveragePool GlobalLpPool GlobalMaxPool")
-REDUCTIONS = _ops(
-    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
-)
+REDUCTIONS = frozenset(op for op in MOVED_ATTRIBUTES if op.startswith("Reduce"))
 RECURRENT = _ops("GRU LSTM RNN")
 RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 
@@ -61,7 +70,18 @@ def is_training(node: Node) -> bool:
 
 
 def is_deterministic(node: Node) -> bool:
-    """Whether equal inputs are known to give equal outputs. Nothing is known of an op outside the standard."""
-    if node.op in RANDOM or not is_standard(node.op) or (node.op == "Dropout" and is_training(node)):
+    """Whether equal inputs are known to give equal outputs. Outside the standard, an op's entry has to say so."""
+    if not is_standard(node.op):
+        return OPS[node.op].is_deterministic
+    if node.op in RANDOM or (node.op == "Dropout" and is_training(node)):
         return False
     return all(is_deterministic(inner) for subgraph in node.subgraphs for inner in subgraph.members)
+
+
+def is_channelwise(node: Node, rank: int) -> bool:
+    """Whether each channel of the result, which has this rank, depends on the same channel of the inputs alone."""
+    if node.op == "BatchNormalization":
+        return not is_training(node) and bool(node.attr("spatial", 1))
+    if node.op in BROADCASTING:
+        return node.opset >= 7 and node.output.rank == rank
+    return node.op in UNARY or node.op == "InstanceNormalization"

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from optimizer.graph import Graph, Node, Refusal, Value
-from optimizer.graph.effect import Effect, Redirection
 from optimizer.graph.ir import SINK, standard_opset
 from optimizer.graph.proto.read import connect
+from optimizer.ops.analyses.effect import Effect, Redirection
 from optimizer.rewrite.guards import check_effect
 from optimizer.rewrite.patch import Patch
 from optimizer.shapes import assume_filled
@@ -38,7 +38,7 @@ def apply(patch: Patch, mark: str | None = None) -> Change | None:
     reorders = patch.order is not None and list(patch.order) != graph.nodes
     if not (redirections or unused or reorders or patch.header_edits):
         return None
-    check_effect(Effect(patch, redirections, added, unused), lowers=mark is not None)
+    check_effect(patch, Effect(model, redirections, added, unused), lowers=mark is not None)
 
     model.changed = True
     for node in added:

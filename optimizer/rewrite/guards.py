@@ -3,25 +3,19 @@
 from collections import Counter
 
 from optimizer.graph import Node, Refusal, Value
-from optimizer.graph.effect import MEASURES, Effect
-from optimizer.ops.analyses.quantization import (
-    DEQUANTIZE,
-    LAYOUT_OPS,
-    QUANTIZATION,
-    QUANTIZE,
-    is_in_unit,
-    is_inside_unit,
-)
+from optimizer.ops.analyses.effect import Effect
+from optimizer.ops.analyses.quantization import DEQUANTIZE, QUANTIZATION, QUANTIZE, is_in_unit, is_inside_unit
 from optimizer.ops.features import rare_features, require_familiar
-from optimizer.rewrite.patch import ANY_FEATURE, QUANTIZED_UNITS
+from optimizer.ops.traits import LAYOUT_OPS, MEASURES
+from optimizer.rewrite.patch import ANY_FEATURE, QUANTIZED_UNITS, Patch
 from optimizer.runtime.onnxruntime.traps import require_no_new_trap
 
-_OUTSIDE_KERNELS = LAYOUT_OPS | {*MEASURES}
+_OUTSIDE_KERNELS = LAYOUT_OPS | MEASURES
 _MAY_BE_NO_OPS = LAYOUT_OPS | {"Cast", "Dropout", "Expand", "Identity", "Slice"}
 
 
-def check_effect(effect: Effect, lowers: bool) -> None:
-    patch, model = effect.patch, effect.patch.graph.model
+def check_effect(patch: Patch, effect: Effect, lowers: bool) -> None:
+    model = effect.model
     if model.has_marks and not lowers:
         for node in effect.dead:
             if node.mark is not None and node not in patch.copied:
@@ -31,7 +25,8 @@ def check_effect(effect: Effect, lowers: bool) -> None:
         for node in (*model.matched, *effect.bypassed, *copied):
             if node.unfamiliar:
                 require_familiar(node, patch.allowed | (rare_features(node) & patch.rule_names))
-    if model.is_quantized and QUANTIZED_UNITS not in patch.allowed and QUANTIZATION.isdisjoint(patch.rule_names):
+    may_break_units = QUANTIZED_UNITS in patch.allowed or patch.inlined or not QUANTIZATION.isdisjoint(patch.rule_names)
+    if model.is_quantized and not may_break_units:
         _keep_units(effect)
     require_no_new_trap(effect)
 
@@ -55,8 +50,6 @@ def _drops_a_no_op(effect: Effect) -> bool:
 
 def _keep_units(effect: Effect) -> None:
     """A node of a unit may only give way to the same op on the same data, and nothing else may come inside."""
-    if effect.patch.inlined:
-        return
     _keep_pairs_apart(effect)
     if _drops_a_no_op(effect):
         return

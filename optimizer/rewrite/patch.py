@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from onnx import AttributeProto, ModelProto, NodeProto
 
-from optimizer.graph import Array, Dim, Graph, Node, Refusal, Tensor, Value
+from optimizer.graph import Array, Dim, Graph, Node, Refusal, Tensor, Value, require
 from optimizer.graph.attributes import encode_attribute
 from optimizer.graph.ir import MARK_PREFIX
 from optimizer.graph.operands import MOVED_ATTRIBUTES
 from optimizer.graph.schemas import accepts_dtype, attribute_types, find_schema
 from optimizer.graph.tensor import dtype_name, numpy_dtype
+from optimizer.ops.arguments import reshape_target
 from optimizer.ops.features import note_features
 from optimizer.shapes import infer_node
 
@@ -99,6 +100,17 @@ class Patch:
             if value and value.dtype and not accepts_dtype(op, node.opset, index, value.dtype):
                 raise Refusal(f"{op} does not take {dtype_name(value.dtype)} at opset {node.opset}")
         return self._finish(node, [True] * outputs)
+
+    def reshape(self, value: Value, shape: Sequence[Dim]) -> Value:
+        """`value` under another shape. Dynamic sizes must stay on their axis, but for one."""
+        require(0 not in shape, "its tensors are empty")
+        if value.shape == tuple(shape):
+            return value
+        try:
+            target = reshape_target(value.shape, shape, self.graph)
+        except Refusal:
+            raise Refusal("more than one of its sizes is dynamic; pass --input-shape") from None
+        return self.op("Reshape", value, shape=target)
 
     def copy(self, source: Node, inputs: Sequence[Operand] | None = None, name: str = "", **attributes: Any) -> Node:
         """Add a node like `source`, with other inputs or attributes. An attribute that is None is dropped."""
@@ -260,7 +272,7 @@ def _clone_graph(source: Graph, owner: Node, copies: dict[Value, Value | None]) 
         graph.initializers[(value.is_input and copies[value]) or clone(value)] = stored
     for position, original in enumerate(source.nodes):
         node = Node(original.op, original.proto, graph, mapped(original.inputs))
-        node.name, node.position, node.unfamiliar = original.name, position, original.unfamiliar
+        node.name, node.position = original.name, position
         node.subgraphs = tuple(_clone_graph(subgraph, node, copies) for subgraph in original.subgraphs)
         node.outputs = [clone(value, node) for value in original.outputs]
         graph.members[node] = None

@@ -7,6 +7,7 @@ from onnx import FunctionProto, GraphProto, ModelProto
 from optimizer.graph.ir import Model, Node
 from optimizer.graph.proto.functions import called_body, callee_key, function_key
 from optimizer.graph.proto.read import graph_from_proto, nested_node_protos
+from optimizer.ops.features import note_features
 from optimizer.shapes.control import InferGraph
 from optimizer.shapes.facts import Facts, assign, facts_of
 
@@ -42,6 +43,8 @@ def infer_call(node: Node, infer_graph: InferGraph) -> list[Facts] | None:
     scratch = Model(ModelProto(ir_version=model.ir_version, opset_import=function.opset_import), model.blobs)
     _libraries[scratch] = library
     body = scratch.graph = graph_from_proto(_instance(function, node), scratch, None, {})
+    for inner in body.members:
+        note_features(inner)
     for parameter, argument in zip(body.inputs, node.reads(), strict=False):
         assign(parameter, facts_of(argument))
         parameter.const = argument.const

@@ -1,8 +1,9 @@
 """Finding nodes that cannot run on the shapes that they get."""
 
 from optimizer.graph.ir import Graph, Model, Node
+from optimizer.graph.refusal import Contradiction
 from optimizer.ops.elements import numbers
-from optimizer.shapes.facts import SHAPE_RULES, Contradiction
+from optimizer.ops.registry import OPS
 
 
 def taken_branch(node: Node) -> Graph | None:
@@ -19,8 +20,8 @@ def find_contradiction(model: Model) -> str | None:
 def contradiction_in(graph: Graph) -> str | None:
     for node in graph.nodes:
         try:
-            if node.op in SHAPE_RULES:
-                SHAPE_RULES[node.op](node)
+            if rule := OPS[node.op].shape:
+                rule(node)
             elif node.op == "If" and (branch := taken_branch(node)) and (found := contradiction_in(branch)):
                 return found
         except Contradiction as contradiction:

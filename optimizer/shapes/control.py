@@ -6,13 +6,14 @@ from typing import TypeAlias
 
 from onnx import TensorProto
 
-from optimizer.graph.dims import Dim, Shape, leaves, unknown
+from optimizer.graph.dims import Dim, Shape, leaves, plainest, unknown
 from optimizer.graph.ir import Graph, Node, Value
+from optimizer.ops.arguments import checked_axis
 from optimizer.ops.elements import MAX_ELEMENTS, elements, numbers
 from optimizer.ops.floors import larger, ordered
 from optimizer.shapes.contradictions import contradiction_in, taken_branch
 from optimizer.shapes.declared import without_shapes, without_sizes
-from optimizer.shapes.facts import Facts, assign, checked_axis, facts_of, learn, plainest
+from optimizer.shapes.facts import Facts, assign, facts_of, learn
 
 InferGraph: TypeAlias = Callable[[Graph], None]
 

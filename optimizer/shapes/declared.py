@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto, TensorShapeProto, TypeProto, checker, s
 from optimizer.graph.dims import UNNAMED, Dim, symbol, unknown, unnamed_symbol
 from optimizer.graph.ir import Graph, Node, Value
 from optimizer.graph.schemas import find_schema
-from optimizer.graph.tensor import Tensor, numpy_dtype
+from optimizer.graph.tensor import DTYPES, Tensor, numpy_dtype
 from optimizer.ops.elements import MAX_ELEMENTS, numbers
 from optimizer.shapes.facts import Facts
 
@@ -19,7 +19,7 @@ def from_type(proto: TypeProto, size_of: Callable[[int, TensorShapeProto.Dimensi
         return Facts(container=proto if proto.WhichOneof("value") else None)
     tensor = proto.tensor_type
     shape = tuple(size_of(*each) for each in enumerate(tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Facts(tensor.elem_type if tensor.elem_type in TensorProto.DataType.values() else 0, shape)
+    return Facts(tensor.elem_type if tensor.elem_type in DTYPES else 0, shape)
 
 
 def is_fixed(dim: TensorShapeProto.Dimension) -> bool:

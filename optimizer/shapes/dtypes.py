@@ -1,13 +1,13 @@
-"""The element types of a standard op's outputs."""
+"""The element types of a node's outputs."""
 
 from functools import cache
 
 from onnx import TensorProto
 
 from optimizer.graph.ir import Node
-from optimizer.graph.schemas import find_schema
-
-_LIKE_FIRST_INPUT = ("Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike")
+from optimizer.graph.schemas import find_schema, is_standard
+from optimizer.graph.tensor import DTYPES
+from optimizer.ops.registry import OPS
 
 
 def output_dtype(node: Node, index: int) -> int:
@@ -18,7 +18,7 @@ def output_dtype(node: Node, index: int) -> int:
     for position in sources:
         if (value := node.optional_input(position)) is not None and value.dtype:
             return value.dtype
-    return 0 if sources else _chosen_dtype(node)
+    return 0 if sources else _entry_dtype(node, index)
 
 
 @cache
@@ -33,16 +33,8 @@ def _type_sources(op: str, opset: int, index: int) -> tuple[int, tuple[int, ...]
     return 0, tuple(position for position, each in enumerate(schema.inputs) if each.type_str == formal.type_str)
 
 
-def _chosen_dtype(node: Node) -> int:
-    """A type that an attribute chooses."""
-    dtype = 0
-    if node.op == "Cast":
-        dtype = node.attrs.get("to", 0)
-    elif node.op == "ConstantOfShape":
-        dtype = node.attrs["value"].dtype if "value" in node.attrs else TensorProto.FLOAT
-    elif node.op in _LIKE_FIRST_INPUT:
-        dtype = node.attrs.get("dtype") or node.input().dtype
-    return dtype if dtype in _KNOWN_DTYPES else 0
-
-
-_KNOWN_DTYPES = frozenset(TensorProto.DataType.values())
+def _entry_dtype(node: Node, index: int) -> int:
+    if (rule := OPS[node.op].dtype) is None:
+        return 0 if is_standard(node.proto.op_type, node.proto.domain) else node.input().dtype
+    dtype = chosen[index] if isinstance(chosen := rule(node), list) else chosen
+    return dtype if dtype in DTYPES else 0

@@ -1,14 +1,12 @@
-"""What inference says of a value, and the table of rules that say it."""
+"""What inference says of a value."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from onnx import TypeProto
 
-from optimizer.graph.dims import Dim, Expr, Shape, unknown
-from optimizer.graph.ir import Node, Value
+from optimizer.graph.dims import MAX_RANK, Dim, Expr, Shape, plainest
+from optimizer.graph.ir import Value
 
-MAX_RANK = 64
 MAX_SIZE = 2**63 - 1
 
 
@@ -17,24 +15,6 @@ class Facts(NamedTuple):
     shape: Shape | None = None
     data: tuple[Dim, ...] | None = None
     container: TypeProto | None = None
-
-
-class Contradiction(Exception):
-    """A node cannot run on the shapes that it is given."""
-
-
-ShapeRule: TypeAlias = Callable[[Node], Shape | list[Shape | None] | None]
-"""Gives the shape of the first output, or a list with that of each. A `Refusal` means that nothing is known."""
-
-SHAPE_RULES: dict[str, ShapeRule] = {}
-
-
-def shape_rule(*ops: str) -> Callable[[ShapeRule], ShapeRule]:
-    def register(function: ShapeRule) -> ShapeRule:
-        SHAPE_RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
 
 
 def facts_of(value: Value) -> Facts:
@@ -72,22 +52,3 @@ def _merged(old: tuple[Dim, ...] | None, new: tuple[Dim, ...] | None) -> tuple[D
     if new is None or len(new) != len(old) or new == old:
         return old
     return tuple(a if isinstance(a, int) else plainest(b, a) for a, b in zip(old, new, strict=True))
-
-
-def plainest(*equal_dims: Dim) -> Dim:
-    """The first of the simplest: numbers, then functions of input sizes, then those of the oldest unknowns."""
-    return min(equal_dims, key=lambda dim: (dim.newest, dim.weight) if isinstance(dim, Expr) else (0, 0))
-
-
-def unknown_shape(rank: int | None) -> Shape | None:
-    return None if rank is None or rank > MAX_RANK else tuple(unknown() for _ in range(rank))
-
-
-def checked_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise Contradiction(f"a tensor of rank {rank} has no axis {axis}")
-    return axis % rank
-
-
-def with_dim(shape: Sequence[Dim], axis: int, dim: Dim) -> Shape:
-    return (*shape[:axis], dim, *shape[axis + 1 :])

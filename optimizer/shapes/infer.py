@@ -1,7 +1,7 @@
 """Inferring what a node's outputs are from what its inputs are."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import cast
 
@@ -9,14 +9,14 @@ from optimizer.graph import Refusal
 from optimizer.graph.dims import Dim, Shape, depends_on_data
 from optimizer.graph.ir import Demands, Graph, Model, Node, Value
 from optimizer.ops.elements import INTEGER_RANGES, MAX_ELEMENTS
-from optimizer.ops.equalities import narrowed, unified
+from optimizer.ops.equalities import narrowed
 from optimizer.ops.features import is_reviewed
-from optimizer.ops.standard import arithmetic, indexing, layers, reshaping  # noqa: F401
+from optimizer.ops.registry import OPS, ShapeRule
 from optimizer.shapes.calls import infer_call
 from optimizer.shapes.control import forget, infer_if, infer_loop, infer_other, infer_scan, restoring_facts
 from optimizer.shapes.declared import ask_onnx, declared_outputs, input_facts
 from optimizer.shapes.dtypes import output_dtype
-from optimizer.shapes.facts import SHAPE_RULES, Contradiction, Facts, facts_of, learn
+from optimizer.shapes.facts import Facts, facts_of, learn
 from optimizer.shapes.values import DATA_OPS, output_data
 
 _CONTROL_FLOW = {"If": infer_if, "Loop": infer_loop, "Scan": infer_scan}
@@ -46,7 +46,7 @@ def _infer_with_demands(graph: Graph) -> None:
         floors, equal, fitting = _floors_of_inputs(graph), len(demands.equal), len(demands.fitting)
         forget(graph)
         graph.floors = dict(floors)
-        for value, facts in unified(declared, demands.equal).items():
+        for value, facts in _unified(declared, demands.equal).items():
             learn(value, facts)
         _infer_graph(graph)
         if len(demands.fitting) > fitting:
@@ -117,10 +117,10 @@ def infer_node(node: Node) -> list[Value]:
 
 def propose(node: Node) -> list[Facts]:
     """What follows for each output from the inputs as they are known now."""
-    if node.op in SHAPE_RULES and (not node.unfamiliar or is_reviewed(node)):
+    if (rule := OPS[node.op].shape) and (not node.unfamiliar or is_reviewed(node)):
         if node.op == "Identity" and node.input().container is not None:
             return [facts_of(node.input())]
-        return _apply_rules(node)
+        return _apply_rule(node, rule)
     if node.op in _CONTROL_FLOW and not node.unfamiliar:
         return _CONTROL_FLOW[node.op](node, _infer_graph)
     if node.subgraphs:
@@ -129,10 +129,10 @@ def propose(node: Node) -> list[Facts]:
     return infer_call(node, _infer_graph) or ask_onnx(node) or declared_outputs(node)
 
 
-def _apply_rules(node: Node) -> list[Facts]:
+def _apply_rule(node: Node, rule: ShapeRule) -> list[Facts]:
     try:
-        result = SHAPE_RULES[node.op](node)
-    except (Refusal, Contradiction):
+        result = rule(node)
+    except Refusal:
         result = None
     shapes = result if isinstance(result, list) else [result]
     proposed = []
@@ -151,3 +151,25 @@ def _apply_rules(node: Node) -> list[Facts]:
 
 def _is_small(shape: Shape) -> bool:
     return all(isinstance(dim, int) for dim in shape) and 0 <= cast("int", math.prod(shape)) <= MAX_ELEMENTS
+
+
+def _unified(inputs: Mapping[Value, Facts], pairs: Iterable[tuple[Dim, Dim]]) -> dict[Value, Facts]:
+    """The inputs, with the earliest of each group of equal sizes in place of the others."""
+    sizes = dict.fromkeys(dim for facts in inputs.values() for dim in facts.shape or ())
+    place = {dim: index for index, dim in enumerate(sizes)}
+    earlier: dict[Dim, Dim] = {}
+
+    def earliest(dim: Dim) -> Dim:
+        while dim in earlier:
+            earlier[dim] = earlier.get(earlier[dim], earlier[dim])  # keeps long chains short
+            dim = earlier[dim]
+        return dim
+
+    for pair in pairs:
+        kept, merged = sorted(map(earliest, pair), key=place.__getitem__)
+        if kept != merged:
+            earlier[merged] = kept
+    return {
+        value: facts._replace(shape=facts.shape and tuple(map(earliest, facts.shape)))
+        for value, facts in inputs.items()
+    }

@@ -13,10 +13,10 @@ from optimizer.graph.dims import Dim, Expr, bounds, leaves, unknown
 from optimizer.graph.ir import Graph, Node, Value
 from optimizer.graph.operands import fixed_shape, known_shape
 from optimizer.graph.tensor import Array
-from optimizer.ops.elements import INTEGER_RANGES, floats, named_elements, numbers, numbers_operand
+from optimizer.ops.arguments import permutation, reduced_axes, sliced, split_sizes
+from optimizer.ops.elements import INTEGER_RANGES, floats, named_elements, numbers
 from optimizer.ops.floors import larger, note_floor, ordered, smaller, truncated_quotient
-from optimizer.ops.standard.indexing import axis_slices, split_sizes
-from optimizer.ops.traits import RESHAPES
+from optimizer.ops.traits import MOVES, RESHAPES
 
 Items: TypeAlias = Sequence[Dim | None]
 """None stands for an element that is not known."""
@@ -36,7 +36,7 @@ def output_data(node: Node, index: int, dtype: int, shape: tuple[int, ...]) -> t
         items = _RULES[node.op](node, shape)
     if items is None or len(items) != math.prod(shape):
         return None
-    if node.op not in _MOVES:
+    if node.op not in MOVES and node.op != "Shape":
         items = [item if item is not None and _fits(item, dtype) else None for item in items]
     if items and all(item is None for item in items):
         return None
@@ -92,15 +92,6 @@ def _gather(node: Node, shape: tuple[int, ...]) -> Items | None:
     return _flat(np.take(_array(source), np.array(indices, np.int64), node.attr("axis")))
 
 
-def _slice(node: Node, shape: tuple[int, ...]) -> Items | None:
-    array = _array(node.input())
-    for part in axis_slices(node, array.ndim):
-        if (indices := part.indices(array.shape[part.axis])) is None:
-            return None
-        array = np.take(array, np.array(indices, np.int64), part.axis)
-    return _flat(array)
-
-
 def _concat(node: Node, shape: tuple[int, ...]) -> Items | None:
     if len(shape) == 1:
         return [item for value in node.reads() for item in _items(value)]
@@ -114,14 +105,6 @@ def _split(node: Node, index: int) -> Items | None:
     if not (isinstance(start, int) and isinstance(size, int)) or start + size > array.shape[axis]:
         return None
     return _flat(np.take(array, np.arange(start, start + size), axis))
-
-
-def _transpose(node: Node, shape: tuple[int, ...]) -> Items | None:
-    return _flat(_array(node.input()).transpose(node.attrs.get("perm")))
-
-
-def _expand(node: Node, shape: tuple[int, ...]) -> Items | None:
-    return _stretched(node.input(), shape)
 
 
 def _tile(node: Node, shape: tuple[int, ...]) -> Items | None:
@@ -143,8 +126,7 @@ def _reduce(node: Node, shape: tuple[int, ...]) -> Items | None:
     if not items or shape == node.input().shape:
         return items or None
     combine = _SCALAR_RULES[_REDUCED_WITH[node.op]]
-    array = _array(node.input())
-    axes = numbers_operand(node, "axes") or tuple(range(array.ndim))
+    array, axes = _array(node.input()), reduced_axes(node)
     rows = np.moveaxis(array, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
     return [reduce(lambda a, b: combine(node.graph, a, b), row) for row in rows.tolist()]
 
@@ -214,16 +196,15 @@ _RULES: dict[str, Callable[[Node, tuple[int, ...]], Items | None]] = {
     "CastLike": _cast,
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
-    "Expand": _expand,
+    "Expand": lambda node, shape: _stretched(node.input(), shape),
     "Gather": _gather,
     "Range": _range,
     "Shape": _shape,
     "Size": lambda node, shape: [math.prod(known_shape(node.input()))],
-    "Slice": _slice,
+    "Slice": lambda node, shape: _flat(sliced(node, _array(node.input()))),
     "Tile": _tile,
-    "Transpose": _transpose,
+    "Transpose": lambda node, shape: _flat(_array(node.input()).transpose(permutation(node))),
 }
-_MOVES = RESHAPES | {"Concat", "Expand", "Gather", "Identity", "Shape", "Slice", "Split", "Tile", "Transpose", "Where"}
 
 DATA_OPS = frozenset({"Split", *_SCALAR_RULES, *_RULES})
 """The ops whose elements are followed."""

@@ -10,6 +10,7 @@ from optimizer.errors import OptError
 from optimizer.graph import Model, Value
 from optimizer.graph.proto.functions import function_key
 from optimizer.graph.proto.write import Skeleton
+from optimizer.graph.tensor import holds_floats
 from optimizer.graph.wiring import as_it_is
 from optimizer.inputs.datasets import save_feeds
 from optimizer.io.load import build_model
@@ -23,7 +24,7 @@ from optimizer.verify.local.structure import same_model
 from optimizer.verify.runs.baseline import Baseline
 from optimizer.verify.runs.records import Rerun, brief
 from optimizer.verify.settings import VerifySettings
-from optimizer.verify.tolerance import are_informative, holds_floats
+from optimizer.verify.tolerance import are_informative
 from optimizer.verify.verdict import Verification, counted
 
 

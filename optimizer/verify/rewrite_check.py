@@ -8,6 +8,7 @@ from typing import Any
 from optimizer.graph import Model
 from optimizer.graph.proto.read import model_from_proto
 from optimizer.graph.proto.write import Skeleton
+from optimizer.graph.tensor import holds_floats
 from optimizer.graph.wiring import as_it_is, as_it_was
 from optimizer.inputs.datasets import save_feeds
 from optimizer.inputs.probes import Probe
@@ -19,7 +20,7 @@ from optimizer.verify.local.history import Claim, History
 from optimizer.verify.local.structure import same_model
 from optimizer.verify.runs.baseline import Baseline
 from optimizer.verify.runs.records import Rerun
-from optimizer.verify.tolerance import holds_floats, is_all_nan
+from optimizer.verify.tolerance import is_all_nan
 from optimizer.verify.verdict import Verification, counted, listed
 
 _PLAINLY_ROUNDING = 1e-5

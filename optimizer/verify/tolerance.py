@@ -7,9 +7,8 @@ import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Array
-from optimizer.graph.tensor import onnx_dtype
+from optimizer.graph.tensor import WIDE_FLOATS, holds_floats, onnx_dtype
 
-_FLOATS = frozenset(number for name, number in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE")
 _HALF_PRECISION_RTOL: dict[int, float] = {TensorProto.FLOAT16: 4e-3, TensorProto.BFLOAT16: 3e-2}
 _MAX_POOLED = 64
 _UNDERFLOW = 1e-36
@@ -30,7 +29,7 @@ class Tolerance(NamedTuple):
     def relative(self, dtype: int) -> float:
         if self.rtol is not None:
             return self.rtol
-        if dtype in (TensorProto.FLOAT, TensorProto.DOUBLE):
+        if dtype in WIDE_FLOATS:
             return self.float32 * (1 if dtype == TensorProto.FLOAT else self.float64_share)
         return _HALF_PRECISION_RTOL.get(dtype, 0.0)
 
@@ -55,14 +54,6 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         return self.unlike or f"differs by up to {self.absolute:.3g} where {self.tolerance:.3g} is allowed"
-
-
-def is_float(dtype: int) -> bool:
-    return dtype in _FLOATS
-
-
-def holds_floats(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and is_float(onnx_dtype(value.dtype))
 
 
 def worst(differences: Iterable[Difference]) -> Difference:

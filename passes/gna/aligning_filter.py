@@ -11,11 +11,10 @@ from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
 from optimizer.graph.tensor import byte_size, numpy_dtype
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
-from optimizer.ops.standard.indexing import AxisSlice, axis_slices, split_sizes
+from optimizer.ops.arguments import AxisSlice, axis_slices, split_sizes
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, option, require, rule
 from optimizer.units import format_size
 from passes.gna.layers import aligned_elements, is_signal, starts_aligned
-from passes.reshaping import reshaped
 
 _INPUT_MULTIPLE = 8
 """An affine layer reads its input in groups of so many elements."""
@@ -33,7 +32,7 @@ def align_slice(node: Node, context: Context[Options]) -> Patch | None:
     if not is_signal(x):
         return None
     shape = known_shape(x)
-    parts = axis_slices(node, len(shape))
+    parts = axis_slices(node)
     part = next((part for part in parts if not starts_aligned(part, shape, context.target)), None)
     if part is None:
         return None
@@ -89,13 +88,13 @@ def _filtered(patch: Patch, x: Value, part: AxisSlice, context: Context[Options]
     rows = np.add.outer(np.multiply(indices, stride), np.arange(stride)).ravel() - start
     key = "selection", x.dtype, stop - start, rows.tobytes()
     matrix = patch.derived(key, lambda: np.equal.outer(np.arange(stop - start), rows).astype(numpy_dtype(x.dtype)))
-    window = reshaped(patch, x, [*outer, size * stride])
+    window = patch.reshape(x, [*outer, size * stride])
     if (start, stop) != (0, size * stride):
         window = _sliced(patch, window, [AxisSlice(part.axis, start, stop, 1)])
     selected = patch.op("MatMul", window, matrix)
     patch.mark(selected, "aligning filter")
     context.notes.append("aligning filters need finite data, like the GNA's integers: an Inf or NaN spreads in them")
-    return reshaped(patch, selected, [*outer, len(indices), *inner])
+    return patch.reshape(selected, [*outer, len(indices), *inner])
 
 
 INSERT_ALIGNING_FILTER = Pass(

@@ -5,8 +5,8 @@ from enum import Enum
 
 from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.operands import known_shape
-from optimizer.memory.layout import FLOATS
-from optimizer.ops.standard.indexing import AxisSlice, axis_slices
+from optimizer.memory.layout import DEVICE_FLOATS
+from optimizer.ops.arguments import AxisSlice, axis_slices
 from optimizer.ops.traits import GLOBAL_POOLS, POOLS, RESHAPES
 from optimizer.rewrite import Refusal
 from optimizer.targets import Target
@@ -27,7 +27,7 @@ class Width(Enum):
 
 def is_signal(value: Value) -> bool:
     """Whether the device would handle the value, unlike shapes and indices."""
-    return value.dtype in FLOATS
+    return value.dtype in DEVICE_FLOATS
 
 
 def is_activation(node: Node) -> bool:
@@ -66,7 +66,7 @@ def is_aligned(crop: Node, target: Target) -> bool:
     """Whether a Slice is proven to start on an aligned address."""
     try:
         shape = known_shape(crop.input(0))
-        return all(starts_aligned(part, shape, target) for part in axis_slices(crop, len(shape)))
+        return all(starts_aligned(part, shape, target) for part in axis_slices(crop))
     except Refusal:
         return False
 

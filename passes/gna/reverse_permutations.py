@@ -6,10 +6,10 @@ import numpy as np
 
 from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array, known_shape
+from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import ACTIVATIONS, RESHAPES
 from optimizer.rewrite import Pass, Patch, Refusal, require, rule
 from passes.gna.layers import ALL_POOLS
-from passes.reshaping import reshaped
 
 _AFTER_CONV = ACTIVATIONS | ALL_POOLS | RESHAPES
 _MAX_DISTANCE = 32  # keeps the search linear on long chains
@@ -31,7 +31,7 @@ def permute_weights_instead(transpose: Node) -> Patch | None:
         length = weights.shape[axis]
         require(order.size and length % order.size == 0, f"it moves elements between the rows of '{layer.label}'")
         rows = np.add.outer(np.arange(0, length, order.size), np.argsort(order)).ravel()
-        flat = reshaped(patch, x, [*known_shape(layer.input(0))[:-1], length])
+        flat = patch.reshape(x, [*known_shape(layer.input(0))[:-1], length])
         patch.replace_node(layer, patch.copy(layer, [flat, np.take(weights, rows, axis), *layer.inputs[2:]]))
     return patch
 
@@ -64,8 +64,7 @@ def _layers_after(transposed: Value) -> list[Node]:
 
 def _element_order(transpose: Node) -> Array:
     """Where each element of the result comes from, within the trailing axes that the Transpose reorders."""
-    shape = known_shape(transpose.input(0))
-    perm = transpose.attr("perm", range(len(shape))[::-1])
+    shape, perm = known_shape(transpose.input(0)), permutation(transpose)
     kept = next((axis for axis, source in enumerate(perm) if axis != source), len(perm))
     require(kept, "it moves the batch axis")
     sizes = [size for size in shape[kept:] if isinstance(size, int)]

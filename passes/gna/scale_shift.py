@@ -8,7 +8,6 @@ from optimizer.graph import Node, Value
 from optimizer.graph.operands import constant_tensor
 from optimizer.rewrite import Context, Pass, Patch, require, rule
 from passes.gna.layers import DIAGONAL_MARK, SUMS, is_signal, origin
-from passes.reshaping import reshaped
 
 _WITH_BIAS = ("Conv", "Gemm", "MatMul")
 
@@ -32,12 +31,12 @@ def tile_scale_and_shift(node: Node, context: Context[None]) -> Patch | None:
     limit = context.target.limits.max_elements or elements
     require(elements <= limit, f"its {elements:,} elements are more than the {limit:,} that the target takes")
     patch = Patch(steps[-1])
-    result = reshaped(patch, x, [shape[0], elements])
+    result = patch.reshape(x, [shape[0], elements])
     for step, tensor in zip(steps, constants, strict=True):
         rows = tensor.shape[0] if len(tensor.shape) == len(shape) else 1
         table = np.broadcast_to(tensor.array(), (rows, *sample)).reshape(rows, elements)
         result = patch.copy(step, [table if value and value.const else result for value in step.inputs]).output
-    return patch.replace(steps[-1].output, reshaped(patch, result, shape))
+    return patch.replace(steps[-1].output, patch.reshape(result, shape))
 
 
 def _scale_and_shift(node: Node) -> list[Node]:

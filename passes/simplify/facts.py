@@ -1,21 +1,14 @@
 """Small questions about values and nodes that the no-op, chain and fusion rules share."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Dim, Node, Shape, Value
-from optimizer.graph.operands import known_shape, operand
+from optimizer.graph import Node, Shape, Value
 from optimizer.graph.tensor import numpy_dtype
-from optimizer.ops.traits import REDUCTIONS
-from optimizer.rewrite import Refusal, require
 
 _GLANCE = 256  # bytes
-FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
-WIDE_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
-"""The types in which regrouping arithmetic changes only digits that do not matter."""
 
 
 def is_stored(value: Value | None) -> bool:
@@ -61,64 +54,11 @@ def uniform_value(value: Value) -> Any:
     return array.flat[0].item() if (array == array.flat[0]).all() else None
 
 
-def element_count(dims: Iterable[Dim]) -> Dim:
-    count: Dim = 1
-    for dim in dims:
-        count *= dim
-    return count
-
-
 def broadcasts_into(small: Shape | None, large: Shape | None) -> bool:
     """Whether broadcasting the two is proven to give the shape `large`."""
     if small is None or large is None:
         return small == ()
     return len(small) <= len(large) and all(a in (1, b) for a, b in zip(small[::-1], large[::-1], strict=False))
-
-
-def positive_axes(axes: Iterable[int], rank: int | None) -> list[int]:
-    axes = list(axes)
-    if rank is None:
-        require(min(axes, default=0) >= 0, "it counts axes from the end of a tensor of unknown rank")
-        return axes
-    require(all(-rank <= axis < rank for axis in axes), "an axis is out of range")
-    return [axis % rank for axis in axes]
-
-
-def axis_of(node: Node) -> int:
-    """The `axis` attribute, counted from the front of the first input."""
-    return positive_axes([node.attr("axis", 1 if node.op == "Concat" else 0)], node.input(0).rank)[0]
-
-
-def reduced_axes(node: Node) -> list[int]:
-    assert node.op in REDUCTIONS
-    rank = len(known_shape(node.input(0)))
-    if axes := operand(node, "axes"):
-        return sorted(set(positive_axes(axes, rank)))
-    return [] if node.attr("noop_with_empty_axes") else list(range(rank))
-
-
-def pads_of(pad: Node) -> list[tuple[int, int]]:
-    """What a Pad adds before and after each axis of its input."""
-    pads, axes = operand(pad, "pads"), operand(pad, "axes")
-    if pads is None:
-        raise Refusal("it has no pads")
-    half = len(pads) // 2
-    pairs = list(zip(pads[:half], pads[half:], strict=True))
-    if axes is None:
-        return pairs
-    rank = len(known_shape(pad.input(0)))
-    by_axis = dict(zip(positive_axes(axes, rank), pairs, strict=True))
-    return [by_axis.get(axis, (0, 0)) for axis in range(rank)]
-
-
-def pads_operand(pairs: list[tuple[int, int]]) -> list[int]:
-    return [begin for begin, _ in pairs] + [end for _, end in pairs]
-
-
-def permutation(transpose: Node) -> tuple[int, ...]:
-    if "perm" in transpose.attrs:
-        return tuple(transpose.attrs["perm"])
-    return tuple(reversed(range(len(known_shape(transpose.input(0))))))
 
 
 def ends_fused_idiom(node: Node) -> bool:

@@ -9,7 +9,7 @@ from optimizer.graph import Graph, Node, Value
 from optimizer.graph.operands import known_integer
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.ops.analyses.sameness import Content, graph_key
-from optimizer.ops.traits import RECURRENT
+from optimizer.ops.traits import MEASURES, RECURRENT
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
 from optimizer.shapes.contradictions import contradiction_in
 from optimizer.shapes.control import control_shapes
@@ -110,7 +110,7 @@ def _tests_a_size(node: Node) -> bool:
     """Whether an If only adapts to a shape, so that its other branch is no mode that a caller can ask for."""
     value = node.input()
     for _ in range(_CONDITION_STEPS):
-        if value.made_by("Shape", "Size"):
+        if value.made_by(*MEASURES):
             return True
         computed = [each for each in value.producer.reads() if each.const is None] if value.producer else []
         if len(computed) != 1:

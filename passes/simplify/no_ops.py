@@ -10,18 +10,11 @@ from optimizer.graph.operands import constant_array, operand
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.graph.windows import Window, windows_of
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
+from optimizer.ops.arguments import axis_of, pads_of, permutation, ranges_of, reduced_axes
 from optimizer.ops.traits import RESHAPES, is_training
 from optimizer.rewrite import Context, Pass, Patch, require, rule
-from passes.simplify.cuts import cuts_of, piece_of
-from passes.simplify.facts import (
-    axis_of,
-    broadcasts_into,
-    has_constant_operands,
-    is_stored,
-    permutation,
-    reduced_axes,
-    uniform_value,
-)
+from passes.simplify.facts import broadcasts_into, has_constant_operands, is_stored, uniform_value
+from passes.simplify.pieces import piece_of
 from passes.simplify.ranges import range_of
 
 _NEUTRAL = {
@@ -93,7 +86,7 @@ def remove_no_op_pad(node: Node) -> Patch | None:
     """Pad(x, 0) = x."""
     if node.opset >= 11 and not is_stored(node.input(1)):
         return None
-    return None if any(operand(node, "pads", (1,))) else _bypass(node)
+    return None if any(map(any, pads_of(node))) else _bypass(node)
 
 
 @rule("Slice", "Gather")
@@ -101,7 +94,7 @@ def remove_no_op_slice(node: Node) -> Patch | None:
     """x[:] = x."""
     if node.op == "Gather":
         return _bypass(node) if _keeps_shape(node) and piece_of(node) else None
-    if has_constant_operands(node) and not cuts_of(node):
+    if has_constant_operands(node) and not ranges_of(node):
         return _bypass(node)
     return _bypass(node) if _keeps_shape(node) and min(operand(node, "steps", ()), default=1) > 0 else None
 

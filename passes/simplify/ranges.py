@@ -10,13 +10,12 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Tensor, Value
 from optimizer.graph.operands import operand
-from optimizer.graph.tensor import numpy_dtype
+from optimizer.graph.tensor import FLOATS, numpy_dtype
 from optimizer.ops.features import is_reviewed
-from optimizer.ops.traits import RESHAPES
+from optimizer.ops.traits import SELECTIONS
 from optimizer.rewrite import Context
-from passes.simplify.facts import FLOATS, uniform_value
+from passes.simplify.facts import uniform_value
 
-_SELECTIONS = RESHAPES | {"Cast", "Expand", "Gather", "GatherND", "Identity", "Slice", "Split", "Tile", "Transpose"}
 _LONGEST_AXIS = 2**31
 _ROUNDING = 1.1
 """A factor that covers the rounding errors of a sum."""
@@ -176,7 +175,7 @@ def _projection_of_normalized(node: Node) -> float:
 
 
 _RULES: dict[str, Callable[[Node, list[Range]], Range]] = {
-    **dict.fromkeys(_SELECTIONS, lambda node, x: x[0]),
+    **dict.fromkeys((*SELECTIONS, "Cast"), lambda node, x: x[0]),
     **dict.fromkeys(("Add", "Div", "Mul", "Sub"), _arithmetic),
     **dict.fromkeys(("Clip", "Relu"), _clip),
     **dict.fromkeys(("Concat", "Max", "Min"), lambda node, x: _union(x)),

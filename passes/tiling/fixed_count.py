@@ -6,8 +6,8 @@ from fractions import Fraction
 
 from optimizer.graph import Graph, Node
 from optimizer.memory.dynamic import dynamic_inputs
+from optimizer.ops.cuts import Direction
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, graph_rule, option
-from passes.tiling.cut import Direction
 from passes.tiling.emit.patch import Tiling, tile_graph
 from passes.tiling.search.estimate import Estimate
 from passes.tiling.search.paths import cuts_columns

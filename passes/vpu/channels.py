@@ -5,22 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from optimizer.graph import Node, Value
+from optimizer.graph.ir import sorted_nodes
 from optimizer.graph.operands import constant_tensor
-from optimizer.graph.order import sorted_nodes
-from optimizer.ops.traits import BROADCASTING, UNARY, is_training
+from optimizer.ops.traits import BROADCASTING, is_channelwise
 from optimizer.rewrite import Patch, Refusal, require
 
 _NORMALIZATIONS = ("BatchNormalization", "InstanceNormalization")
 _MAX_FOLLOWERS = 32  # far more than any activation needs; keeps the search linear on long elementwise chains
-
-
-def is_channelwise(node: Node, rank: int) -> bool:
-    """Whether each channel of the result, which has this rank, depends on the same channel of the inputs alone."""
-    if node.op == "BatchNormalization":
-        return not is_training(node) and bool(node.attr("spatial", 1))
-    if node.op in BROADCASTING:
-        return node.opset >= 7 and node.output.rank == rank
-    return node.op in UNARY or node.op in _NORMALIZATIONS
 
 
 def nodes_up_to_pool(source: Value, rank: int, pool_ops: Sequence[str]) -> list[Node] | None:

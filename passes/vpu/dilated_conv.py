@@ -10,7 +10,6 @@ from optimizer.graph.operands import fixed_shape, known_shape
 from optimizer.graph.windows import Window, window_attributes, windows_of
 from optimizer.rewrite import Context, Pass, Patch, Refusal, require, rule
 from optimizer.targets.hardware import hardware_obstacles
-from passes.reshaping import reshaped
 
 
 class _Axis(NamedTuple):
@@ -78,16 +77,16 @@ def _sub_images(patch: Patch, x: Value, batch: Dim, channels: int, axes: Sequenc
         if axis.step > 1 and axis.window.stride > 1:  # the sub-images overlap, so no Reshape yields them
             positions = np.add.outer(np.arange(axis.length) * axis.step, np.arange(axis.step) * axis.window.stride)
             x = patch.op("Gather", x, positions.ravel().astype(np.int64), axis=index)
-    x = reshaped(patch, x, [batch, channels, *(size for axis in axes for size in (axis.length, axis.step))])
+    x = patch.reshape(x, [batch, channels, *(size for axis in axes for size in (axis.length, axis.step))])
     x = patch.op("Transpose", x, perm=_offsets_first(len(axes)))
     return patch.op("Reshape", x, shape=[-1, channels, *(axis.length for axis in axes)])
 
 
 def _interleaved(patch: Patch, y: Value, batch: Dim, channels: int, axes: Sequence[_Axis]) -> Value:
-    y = reshaped(patch, y, [batch, *(axis.step for axis in axes), channels, *(axis.outputs for axis in axes)])
+    y = patch.reshape(y, [batch, *(axis.step for axis in axes), channels, *(axis.outputs for axis in axes)])
     y = patch.op("Transpose", y, perm=np.argsort(_offsets_first(len(axes))).tolist())
     sizes, wanted = [axis.outputs * axis.step for axis in axes], [axis.output_size for axis in axes]
-    y = reshaped(patch, y, [batch, channels, *sizes])
+    y = patch.reshape(y, [batch, channels, *sizes])
     if sizes == wanted:
         return y
     return patch.op("Slice", y, starts=[0] * len(axes), ends=wanted, axes=list(range(2, 2 + len(axes))))

@@ -1,6 +1,7 @@
 """A fully connected layer as a Conv whose kernel covers its whole input."""
 
 import math
+from contextlib import suppress
 
 import numpy as np
 from onnx import TensorProto
@@ -9,8 +10,7 @@ from optimizer.graph import Node, Tensor, Value
 from optimizer.graph.operands import constant_tensor
 from optimizer.ops.analyses.rounding import require_no_tie_after
 from optimizer.ops.floors import ordered
-from optimizer.rewrite import Pass, Patch, require, rule
-from passes.reshaping import can_reshape, reshaped
+from optimizer.rewrite import Pass, Patch, Refusal, require, rule
 
 _MAX_KERNEL = 8
 
@@ -54,8 +54,9 @@ def _as_output(patch: Patch, result: Value, layer: Node) -> Value:
     shape = layer.output.shape
     if layer.op == "Gemm" or (layer.input(0).rank, layer.input(1).rank) == (2, 2):
         return patch.op("Flatten", result)
-    if shape is not None and can_reshape(result, shape):
-        return reshaped(patch, result, shape)
+    if shape is not None:
+        with suppress(Refusal):
+            return patch.reshape(result, shape)
     # Without allowzero, a 0 in the target copies a size. Only on the first axis is that size 0 too.
     is_filled = shape is not None and all(ordered(patch.graph, 1, size) for size in shape[1:])
     require(is_filled or layer.opset >= 14, "its result may be empty, which needs allowzero; pass --opset 14")

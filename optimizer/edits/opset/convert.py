@@ -7,11 +7,9 @@ from optimizer.edits.opset.signature import tensor_type
 from optimizer.errors import UsageError
 from optimizer.graph import Graph, Refusal
 from optimizer.graph.ir import standard_opset
-from optimizer.graph.proto.read import model_from_proto
-from optimizer.graph.proto.validate import validate
 from optimizer.graph.proto.write import Skeleton
 from optimizer.graph.schemas import find_schema
-from optimizer.shapes import infer_model
+from optimizer.io.load import build_model
 
 OLDEST_OPSET = 7
 """onnxruntime runs nothing older, and broadcasting worked in another way."""
@@ -29,9 +27,7 @@ def convert_opset(skeleton: Skeleton, version: int) -> Skeleton:
     if skeleton.proto.training_info:
         raise UsageError("cannot change the opset of a model that has training_info")
     proto = _copy_without_functions(skeleton.proto)
-    model = model_from_proto(proto, skeleton.blobs)
-    validate(model)
-    infer_model(model)
+    model = build_model(Skeleton(proto, skeleton.blobs))
     gains_initializers = False
     for graph in reversed(list(model.graph.graphs())):  # inner ones first, since a converted node copies its subgraphs
         gains_initializers |= _convert_graph(graph, version)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Literal, TypeAlias
@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 MAX_WEIGHT = 120
 """An expression with more parts than this becomes an unknown, which keeps the cost of each operation bounded."""
 MAX_FACTOR = 2**64
+MAX_RANK = 64
 UNNAMED = ("", "?", "None", "-1")
 """What exporters write for a size that has no name."""
 
@@ -317,3 +318,16 @@ def _evaluate_atom(atom: Atom, sizes: Mapping[str, int]) -> int | None:
         stretched = set(args) - {1} or {1}
         return stretched.pop() if len(stretched) == 1 else None
     return min(args) if atom.kind == "min" else max(args)
+
+
+def plainest(*equal_dims: Dim) -> Dim:
+    """The first of the simplest: numbers, then functions of input sizes, then those of the oldest unknowns."""
+    return min(equal_dims, key=lambda dim: (dim.newest, dim.weight) if isinstance(dim, Expr) else (0, 0))
+
+
+def unknown_shape(rank: int | None) -> Shape | None:
+    return None if rank is None or rank > MAX_RANK else tuple(unknown() for _ in range(rank))
+
+
+def with_dim(shape: Sequence[Dim], axis: int, dim: Dim) -> Shape:
+    return (*shape[:axis], dim, *shape[axis + 1 :])

@@ -13,7 +13,6 @@ from optimizer.graph.blobs import BlobTable
 from optimizer.graph.ir import MARK_PREFIX, Graph, Model, Node, Value
 from optimizer.graph.schemas import attribute_types, may_have_subgraphs
 from optimizer.graph.tensor import Tensor
-from optimizer.ops.features import note_features
 
 M = TypeVar("M", bound=Message)
 
@@ -53,7 +52,6 @@ def graph_from_proto(proto: GraphProto, model: Model, owner: Node | None, outer:
             node.subgraphs = tuple(graph_from_proto(body, model, node, scope) for body in subgraph_protos(node.proto))
         elif node.op == "Constant":
             _read_constant(node)
-        note_features(node)
 
     graph.output_infos = list(proto.output)
     graph.value_infos = {info.name: info for info in proto.value_info}

@@ -8,10 +8,9 @@ from onnx import AttributeProto, ModelProto, TensorProto, defs
 from optimizer.errors import ModelError
 from optimizer.graph.ir import Model, Node
 from optimizer.graph.schemas import attribute_types, find_schema
-from optimizer.graph.tensor import Tensor
+from optimizer.graph.tensor import DTYPES, Tensor
 
 MAX_TENSOR_ELEMENTS = 1 << 40
-_DTYPES = frozenset(TensorProto.DataType.values()) - {TensorProto.UNDEFINED}
 
 
 def validate(model: Model) -> None:
@@ -48,7 +47,7 @@ def check_tensor_header(tensor: TensorProto) -> None:
 
 
 def _check_type(name: str, dtype: int, shape: tuple[int, ...]) -> None:
-    if dtype not in _DTYPES:
+    if dtype not in DTYPES:
         raise ModelError(f"tensor '{name}' has the unknown data type {dtype}")
     if min(shape, default=0) < 0:
         raise ModelError(f"tensor '{name}' has a negative dimension: {list(shape)}")

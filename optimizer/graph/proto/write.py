@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from optimizer.graph.blobs import BlobTable
 from optimizer.graph.ir import Graph, Model, Node, Value
 from optimizer.graph.proto.declarations import correct, valid_value_infos
 from optimizer.graph.proto.read import subgraph_protos, without
 from optimizer.graph.proto.size_names import declare_namesakes_apart
-from optimizer.graph.tensor import Tensor
+from optimizer.graph.tensor import FLOATS, Tensor
 
 _MODELLED_FIELDS = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
 
@@ -81,7 +81,7 @@ def _needs_constant_node(value: Value) -> bool:
     if not model.changed or value.is_input:
         return False
     # Before opset 9 a Constant node holds floats only.
-    if model.opset < 9 and value.dtype not in (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE):
+    if model.opset < 9 and value.dtype not in FLOATS:
         return model.ir_version < 4 and value.graph.owner is not None
     return model.ir_version < 4 or value.is_output
 

@@ -1,9 +1,10 @@
 """The clDNN policy: three sweeps, for Concat, crop and Reshape. None touches a graph output."""
 
-from optimizer.graph import Node, Value
+from optimizer.graph import Value
 from optimizer.memory.edges import Edge
 from optimizer.memory.layout import shape_of
 from optimizer.memory.views import Views
+from optimizer.ops.arguments import axis_of
 from optimizer.ops.traits import ELEMENTWISE, GLOBAL_POOLS, POOLS
 
 _STRIDED_WRITERS = (
@@ -55,13 +56,9 @@ def _why_not_in_concat(views: Views, edge: Edge) -> str | None:
     if len(set(others)) > 1:
         return f"'{source.name}' has more than one other reader"
     is_nested = producer.op == "Concat" and views.edges[producer][0] not in views.copies
-    if is_nested and _axis(producer) != _axis(concat):
+    if is_nested and axis_of(producer) != axis_of(concat):
         return f"'{source.name}' is a Concat in place on another axis"
     return None
-
-
-def _axis(concat: Node) -> int:
-    return int(concat.attr("axis", 1)) % len(shape_of(concat.output))
 
 
 def _crop_in_place(views: Views, edge: Edge) -> None:

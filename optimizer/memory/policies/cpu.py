@@ -13,7 +13,8 @@ from optimizer.memory.edges import Edge, is_marked_copy
 from optimizer.memory.layout import compact_size, is_contiguous, offset_of, shape_of
 from optimizer.memory.load import Load
 from optimizer.memory.views import Link, Views
-from optimizer.ops.traits import ELEMENTWISE, is_training
+from optimizer.ops.registry import OPS
+from optimizer.ops.traits import is_training
 
 _MAX_CELLS_COMPARED = 512
 _RAISES_PEAK = "a view would keep the larger tensor in memory for longer, and raise the peak"
@@ -82,7 +83,7 @@ def _replaceable_inputs(views: Views, node: Node) -> list[Value]:
 def can_run_in_place(node: Node) -> bool:
     if node.op == "BatchNormalization":
         return not is_training(node)
-    return node.op in ELEMENTWISE and not node.unfamiliar and not is_marked_copy(node)
+    return OPS[node.op].in_place and not node.unfamiliar and not is_marked_copy(node)
 
 
 class _Planner:

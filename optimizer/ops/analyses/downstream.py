@@ -8,7 +8,7 @@ from optimizer.graph.ir import SINK, Model, Node, Value
 InputTest = Callable[[Node, int], bool]
 
 
-class Reach(NamedTuple):
+class Sensitivity(NamedTuple):
     """Neither test is asked about the nodes that own subgraphs, which carry everything."""
 
     ops: frozenset[str]
@@ -31,13 +31,13 @@ class Reach(NamedTuple):
 class _Search:
     """Works backwards from the observers. It never takes a finding back, which errs on the safe side."""
 
-    def __init__(self, reach: Reach, model: Model) -> None:
+    def __init__(self, sensitivity: Sensitivity, model: Model) -> None:
         self.observers: dict[Value, Node] = {}
-        self._reach = reach
+        self._sensitivity = sensitivity
         self._leading: dict[Node, Node] = {}
         """The nodes that have an observed result."""
         self._seen = len(model.rewired)
-        nodes = [node for node in model.graph.walk() if node.op in reach.ops or "::" in node.op]
+        nodes = [node for node in model.graph.walk() if node.op in sensitivity.ops or "::" in node.op]
         self._visit([(node, index) for node in nodes for index in range(len(node.inputs))])
 
     def catch_up(self, rewired: list[tuple[Node, int]]) -> None:
@@ -61,6 +61,6 @@ class _Search:
             return self._leading.get(node.graph.owner) if node.graph.owner else None
         if node.subgraphs:
             return self._leading.get(node)
-        if self._reach.observes(node, index):
+        if self._sensitivity.observes(node, index):
             return node
-        return self._leading[node] if node in self._leading and self._reach.carries(node, index) else None
+        return self._leading[node] if node in self._leading and self._sensitivity.carries(node, index) else None

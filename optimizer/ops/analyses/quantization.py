@@ -8,14 +8,13 @@ scales that take it back to floats.
 from itertools import islice
 
 from optimizer.graph.ir import Node, Value
-from optimizer.ops.traits import RESHAPES
+from optimizer.ops.traits import LAYOUT_OPS
 
 QUANTIZE = frozenset(("DynamicQuantizeLinear", "QuantizeLinear", "com.microsoft::QuantizeLinear"))
 DEQUANTIZE = frozenset(("DequantizeLinear", "com.microsoft::DequantizeLinear"))
 INTEGER_PRODUCTS = frozenset(("ConvInteger", "MatMulInteger"))
 QUANTIZATION = QUANTIZE | DEQUANTIZE | INTEGER_PRODUCTS
 
-LAYOUT_OPS = RESHAPES | {"Transpose"}
 _BEFORE_OP = LAYOUT_OPS | {"Identity", "MaxPool", "Slice"}
 _AFTER_OP = _BEFORE_OP | {"Clip", "Relu"}
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "MatMul")

@@ -12,14 +12,14 @@ from optimizer.graph import Refusal
 from optimizer.graph.ir import Model, Node, Value, once_per_sweep
 from optimizer.graph.proto.functions import callee_key, function_key
 from optimizer.graph.proto.read import nested_node_protos
-from optimizer.graph.tensor import Tensor, numpy_dtype
-from optimizer.ops.analyses.downstream import Reach
-from optimizer.ops.analyses.quantization import DEQUANTIZE, INTEGER_PRODUCTS, LAYOUT_OPS
+from optimizer.graph.tensor import FLOATS, Tensor, numpy_dtype
+from optimizer.ops.analyses.downstream import Sensitivity
+from optimizer.ops.analyses.quantization import DEQUANTIZE, INTEGER_PRODUCTS
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
-from optimizer.ops.traits import RECURRENT
+from optimizer.ops.registry import OPS
+from optimizer.ops.traits import COMPARISONS, LAYOUT_OPS, RECURRENT
 
-_FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
-_SMOOTH_TYPES = frozenset((*_FLOATS, TensorProto.BFLOAT16))
+_SMOOTH_TYPES = frozenset((*FLOATS, TensorProto.BFLOAT16))
 _ALL, _FIRST, _REST = range(9), range(1), range(1, 4)
 _ROUNDED_INPUTS = {
     **dict.fromkeys(("Ceil", "DynamicQuantizeLinear", "Floor", "Mod", "Range", "Round"), _ALL),
@@ -27,14 +27,13 @@ _ROUNDED_INPUTS = {
     **dict.fromkeys(("BitCast", "Cast", "CastLike", "OneHot"), _FIRST),
     **dict.fromkeys(("GridSample", "MaxRoiPool", "Resize", "Upsample"), _REST),
 }
-_COMPARISONS = frozenset(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"))
 _RANKINGS = frozenset(("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK", "Unique"))
 _LOOKUPS = frozenset(
     f"ai.onnx.ml::{op}"
     for op in ("Binarizer", "LabelEncoder", "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 )
 _THRESHOLDS = frozenset(("Cast", "CastLike", "NonZero", "RoiAlign", "Round", "Shrink", "Sign", "ThresholdedRelu"))
-_DECISIONS = _COMPARISONS | _LOOKUPS | _RANKINGS | _THRESHOLDS
+_DECISIONS = COMPARISONS | _LOOKUPS | _RANKINGS | _THRESHOLDS
 _SATURATING = frozenset(("Clip", "HardSigmoid", "Max", "Min", "Relu"))
 _LAYERS = RECURRENT | {"Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "LayerNormalization", "MatMul", "Mul"}
 _GLANCE = 256  # elements
@@ -45,9 +44,15 @@ def rounding_step_after(value: Value) -> Node | None:
     return _ROUNDINGS.observer(value) or _TIES.observer(value)
 
 
+def is_step(node: Node, index: int) -> bool:
+    """Whether the node rounds the floats in this input to a grid, or decides by them."""
+    decides = node.op in _DECISIONS and not (node.op.startswith("Cast") and node.output.dtype in _SMOOTH_TYPES)
+    decides |= node.op == "MaxPool" and len(node.outputs) > 1
+    return _is_float(node.inputs[index]) if decides else _rounds(node, index)
+
+
 def is_read_by_step(value: Value) -> bool:
-    """Whether the very next node rounds the value or decides by it."""
-    return _is_float(value) and any(_rounds(node, index) or node.op in _DECISIONS for node, index in value.uses)
+    return any(is_step(*use) for use in value.uses)
 
 
 def require_no_step_after(value: Value) -> None:
@@ -90,10 +95,11 @@ def _rounds(node: Node, index: int) -> bool:
 
 
 def _foreign_op_rounds(node: Node) -> bool:
-    name = node.proto.op_type
     if node.model.header.functions and callee_key(node.proto) in _functions_with_steps(node.model):
         return True
-    return "Quant" in name or name.startswith(("QGemm", "QLinear")) or node.attrs.get("accuracy_level") == 4
+    if rounds := OPS[node.op].rounds:
+        return rounds(node)
+    return "Quant" in (name := node.proto.op_type) or name.startswith(("QGemm", "QLinear"))
 
 
 @once_per_sweep
@@ -109,13 +115,11 @@ def _functions_with_steps(model: Model) -> set[object]:
 
 def _may_tie(node: Node, index: int) -> bool:
     """Whether this input may land exactly on an edge of the node."""
-    decides = node.op in _DECISIONS and not (node.op.startswith("Cast") and node.output.dtype in _SMOOTH_TYPES)
-    decides |= node.op == "MaxPool" and len(node.outputs) > 1
-    return (_is_float(node.inputs[index]) if decides else _rounds(node, index)) and not _is_scattered(node.input(index))
+    return is_step(node, index) and not _is_scattered(node.input(index))
 
 
-_ROUNDINGS = Reach(frozenset(_ROUNDED_INPUTS), _rounds, _carries)
-_TIES = Reach(
+_ROUNDINGS = Sensitivity(frozenset(_ROUNDED_INPUTS), _rounds, _carries)
+_TIES = Sensitivity(
     _DECISIONS.union(_ROUNDED_INPUTS, ["MaxPool"]),
     _may_tie,
     lambda node, index: _carries(node, index) and not _is_scattered(node.input(index)),
@@ -156,7 +160,7 @@ def _looks_trained(weights: Value) -> bool:
     if dequantization := weights.made_by(*DEQUANTIZE):
         return dequantization.input().const is not None and (dequantization.input().rank or 0) > 1
     tensor = weights.const or weights.graph.initializers.get(weights)
-    if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
         return False
     dtype = numpy_dtype(tensor.dtype)
     head = np.frombuffer(tensor.blob.part(0, _GLANCE * dtype.itemsize).read(), dtype) if tensor.blob else tensor.array()

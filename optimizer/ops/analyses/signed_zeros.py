@@ -6,7 +6,7 @@ from optimizer.graph import Refusal
 from optimizer.graph.ir import Model, Node, Value, once_per_sweep
 from optimizer.graph.operands import operand
 from optimizer.graph.tensor import Array, numpy_dtype
-from optimizer.ops.analyses.downstream import Reach
+from optimizer.ops.analyses.downstream import Sensitivity
 
 _BLIND_OPS = ("Abs", "Cos", "Exp", "Log", "LogSoftmax", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Sigmoid", "Softmax")
 """They give the same for both zeros."""
@@ -65,4 +65,4 @@ def _carries(node: Node, index: int) -> bool:
     return not (other > 0 if node.op == "Max" else other).all()
 
 
-_SIGN_OF_ZERO = Reach(frozenset(("BitCast", "Cast", "CastLike", "Div", "Pow", "Reciprocal")), _observes, _carries)
+_SIGN_OF_ZERO = Sensitivity(frozenset(("BitCast", "Cast", "CastLike", "Div", "Pow", "Reciprocal")), _observes, _carries)

@@ -1,53 +1,51 @@
-"""Shapes of the ops that select, join or pad."""
+"""The ops that select, join or pad."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
 
-from optimizer.graph import Refusal
-from optimizer.graph.dims import Dim, Shape, unknown
+from optimizer.graph import Refusal, Value, require
+from optimizer.graph.dims import Dim, Shape, unknown, unknown_shape, with_dim
 from optimizer.graph.ir import Graph, Node
-from optimizer.graph.operands import known_shape
-from optimizer.ops.elements import dims_operand, numbers, numbers_operand, small_size
+from optimizer.graph.operands import fixed_shape, known_shape
+from optimizer.graph.refusal import Contradiction
+from optimizer.ops.arguments import (
+    OPEN_ENDS,
+    AxisSlice,
+    axis_of,
+    axis_slices,
+    checked_axis,
+    pad_amounts,
+    pads_of,
+    pads_operand,
+    ranges_of,
+    split_sizes,
+)
+from optimizer.ops.cuts import Cut, Reach, Tile, aligned, along
+from optimizer.ops.elements import dims_operand, numbers, small_size
 from optimizer.ops.equalities import agreed, common_size, note_equal
 from optimizer.ops.floors import larger, note_floor, ordered, smaller
-from optimizer.shapes.facts import Contradiction, checked_axis, shape_rule, unknown_shape, with_dim
+from optimizer.ops.registry import Op, register
 
-OPEN_ENDS = (2**31 - 1, 2**63 - 1)
-"""What exporters write for "to the end", and onnxruntime reads as that."""
 _BEYOND_ANY_SIZE = 2**62
 
 
-class AxisSlice(NamedTuple):
-    axis: int
-    start: Dim
-    end: Dim
-    step: Dim
+def _keeping_rank(rule: Callable[[Node], Shape]) -> Callable[[Node], Shape | None]:
+    """Where the arguments are not known, the rank still is."""
 
-    def indices(self, size: int) -> range | None:
-        """The indices that are taken, if the bounds are numbers on which runtimes agree."""
-        _, start, end, step = self
-        if not (isinstance(start, int) and isinstance(end, int) and isinstance(step, int) and step):
-            return None
-        if step < 0 and end in OPEN_ENDS:
-            return None
-        return range(size)[max(start, -size) : end : step]
+    def infer(node: Node) -> Shape | None:
+        try:
+            return rule(node)
+        except Contradiction:
+            raise
+        except Refusal:
+            return unknown_shape(node.input().rank)
+
+    return infer
 
 
-def axis_slices(node: Node, rank: int) -> list[AxisSlice]:
-    starts, ends = dims_operand(node, "starts") or (), dims_operand(node, "ends") or ()
-    axes = numbers_operand(node, "axes") or range(len(starts))
-    steps = dims_operand(node, "steps") or (1,) * len(starts)
-    return [AxisSlice(checked_axis(axis, rank), *rest) for axis, *rest in zip(axes, starts, ends, steps, strict=True)]
-
-
-@shape_rule("Slice")
-def _slice(node: Node) -> Shape | None:
+def _slice(node: Node) -> Shape:
     shape = known_shape(node.input())
-    try:
-        parts = axis_slices(node, len(shape))
-    except Refusal:
-        return unknown_shape(len(shape))
-    for part in parts:
+    for part in axis_slices(node):
         length = _slice_length(node.graph, part, shape[part.axis])
         shape = with_dim(shape, part.axis, unknown() if length is None else length)
     return shape
@@ -57,7 +55,7 @@ def _slice_length(graph: Graph, part: AxisSlice, size: Dim) -> Dim | None:
     if isinstance(size, int) and (indices := part.indices(size)) is not None:
         return len(indices)
     _, start, end, step = part
-    if not isinstance(step, int) or step == 0:
+    if not isinstance(step, int):
         return None
     if step < 0:
         is_whole = (start == -1 or ordered(graph, size, start)) and ordered(graph, end, -_BEYOND_ANY_SIZE)
@@ -83,7 +81,20 @@ def _slice_length(graph: Graph, part: AxisSlice, size: Dim) -> Dim | None:
     return (span + step - 1) // step
 
 
-@shape_rule("Concat")
+def _cut_slice(node: Node, axis: int) -> Cut:
+    ranges = ranges_of(node, but_whole=False)
+    if axis not in ranges:
+        return along(node, axis)
+    step, first = ranges[axis].step, ranges[axis].indices(fixed_shape(node.input())[axis]).start
+    require(step > 0, "it reverses the rows")
+
+    def build(tile: Tile) -> list[Value]:
+        starts, ends, steps = map(list, zip(*(ranges | {axis: (0, tile.given.length, step)}).values(), strict=True))
+        return tile.copy(starts=starts, ends=ends, axes=list(ranges), steps=steps)
+
+    return Cut(axis, fixed_shape(node.output)[axis], {0: Reach(axis, step, first, first)}, build, keeps_op=False)
+
+
 def _concat(node: Node) -> Shape | None:
     values = node.reads()
     # onnxruntime lets an empty input have any other sizes.
@@ -109,20 +120,8 @@ def _concat(node: Node) -> Shape | None:
     return with_dim(result, axis, length)
 
 
-def split_sizes(node: Node, size: Dim) -> Shape:
-    if sizes := dims_operand(node, "split"):
-        return tuple(larger(node.graph, each, 0) for each in sizes)
-    count = len(node.outputs)
-    if "num_outputs" not in node.attrs:
-        return (size // count,) * count
-    chunk = (size + count - 1) // count
-    return (chunk,) * (count - 1) + (size - chunk * (count - 1),)
-
-
-@shape_rule("Split")
 def _split(node: Node) -> list[Shape | None]:
-    shape = known_shape(node.input())
-    axis = checked_axis(node.attr("axis", 0), len(shape))
+    shape, axis = known_shape(node.input()), axis_of(node)
     try:
         sizes = split_sizes(node, shape[axis])
     except Refusal:
@@ -132,10 +131,13 @@ def _split(node: Node) -> list[Shape | None]:
     return [with_dim(shape, axis, size) for size in sizes]
 
 
-@shape_rule("Gather")
+def _cut_concat_or_split(node: Node, axis: int) -> Cut:
+    require(axis != axis_of(node), "it joins or splits along that axis")
+    return aligned(node, axis, range(len(node.inputs)) if node.op == "Concat" else [0])
+
+
 def _gather(node: Node) -> Shape:
-    shape, indices = known_shape(node.input(0)), node.input(1)
-    axis = checked_axis(node.attr("axis"), len(shape))
+    shape, indices, axis = known_shape(node.input(0)), node.input(1), axis_of(node)
     if small_size(indices) and (positions := numbers(indices)):
         needed = max(max(positions) + 1, -min(positions))
         if isinstance(size := shape[axis], int) and size < needed:
@@ -144,19 +146,16 @@ def _gather(node: Node) -> Shape:
     return shape[:axis] + known_shape(indices) + shape[axis + 1 :]
 
 
-@shape_rule("GatherElements")
 def _gather_elements(node: Node) -> Shape | None:
     shape = node.input(1).shape
     return unknown_shape(node.input(0).rank) if shape is None else shape
 
 
-@shape_rule("GatherND")
 def _gather_nd(node: Node) -> Shape | None:
     shape, (*outer, depth) = known_shape(node.input(0)), known_shape(node.input(1))
     return (*outer, *shape[node.attr("batch_dims", 0) + depth :]) if isinstance(depth, int) else None
 
 
-@shape_rule("Scatter", "ScatterElements", "ScatterND")
 def _scatter(node: Node) -> Shape | None:
     indices, updates = node.input(1).shape or (), node.input(2).shape or ()
     for pair in zip(indices[:-1] if node.op == "ScatterND" else indices, updates, strict=False):
@@ -164,31 +163,45 @@ def _scatter(node: Node) -> Shape | None:
     return node.input().shape
 
 
-@shape_rule("Pad")
-def _pad(node: Node) -> Shape | None:
-    shape = list(known_shape(node.input()))
-    try:
-        pads, axes = dims_operand(node, "pads"), numbers_operand(node, "axes")
-    except Refusal:
-        pads = axes = None
-    if pads is None:
-        return unknown_shape(len(shape))
-    half = len(pads) // 2
-    for axis, begin, end in zip(range(len(shape)) if axes is None else axes, pads[:half], pads[half:], strict=True):
-        shape[checked_axis(axis, len(shape))] += begin + end
-    return tuple(shape)
+def _pad(node: Node) -> Shape:
+    return tuple(size + sum(pair) for size, pair in zip(known_shape(node.input()), pad_amounts(node), strict=True))
 
 
-@shape_rule("TopK")
+def _cut_pad(node: Node, axis: int) -> Cut:
+    size, mode, pads = fixed_shape(node.input())[axis], node.attr("mode"), pads_of(node)
+    begin, end = pads[axis]
+    least = max(begin, end, 0) + 1 if mode == "reflect" else 1
+    if (begin or end) and mode != "constant":
+        require(mode != "wrap" and min(begin, end) >= 0 and least <= size, "its padding reads distant rows")
+
+    def build(tile: Tile) -> list[Value]:
+        own = begin if tile.rows.start < begin else 0, end if tile.rows.stop > begin + size else 0
+        [padded] = tile.copy(pads=pads_operand([*pads[:axis], own, *pads[axis + 1 :]]), axes=None)
+        return tile.cropped(padded, axis, tile.given.start + begin - own[0])
+
+    return Cut(axis, size + begin + end, {0: Reach(axis, 1, -begin, -begin, least=least)}, build, keeps_op=False)
+
+
 def _top_k(node: Node) -> list[Shape | None]:
     shape, [count] = known_shape(node.input()), dims_operand(node, "k") or ()
-    axis = checked_axis(node.attr("axis"), len(shape))
+    axis = axis_of(node)
     if isinstance(count, int) and isinstance(size := shape[axis], int) and count > size:
         raise Contradiction(f"it takes the top {count} of {size}")
     return [with_dim(shape, axis, larger(node.graph, count, 0))] * 2
 
 
-@shape_rule("NonZero")
 def _non_zero(node: Node) -> Shape:
     shape = node.input().static_shape
     return node.input().rank or unknown(), unknown(0, math.inf if shape is None else math.prod(shape))
+
+
+register("Slice", Op(_keeping_rank(_slice), cut=_cut_slice))
+register("Concat", Op(_concat, cut=_cut_concat_or_split))
+register("Split", Op(_split, cut=_cut_concat_or_split))
+register("Gather", Op(_gather))
+register("GatherElements", Op(_gather_elements))
+register("GatherND", Op(_gather_nd))
+register("Scatter ScatterElements ScatterND", Op(_scatter))
+register("Pad", Op(_keeping_rank(_pad), cut=_cut_pad))
+register("TopK", Op(_top_k))
+register("NonZero", Op(_non_zero))

@@ -1,21 +1,24 @@
-"""Shapes of the ops that regroup, repeat or create elements."""
+"""The ops that regroup, repeat or create elements."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 
-from optimizer.graph import Refusal
-from optimizer.graph.dims import Dim, Expr, Shape, exact_quotient, unknown
+from onnx import TensorProto
+
+from optimizer.graph import Refusal, require
+from optimizer.graph.dims import Dim, Expr, Shape, exact_quotient, unknown, unknown_shape
 from optimizer.graph.ir import Node, Value
-from optimizer.graph.operands import known_shape
+from optimizer.graph.operands import fixed_shape, known_shape
+from optimizer.graph.refusal import Contradiction
+from optimizer.ops.arguments import checked_axis, permutation
+from optimizer.ops.cuts import Cut, Tile, along
 from optimizer.ops.elements import dims_operand, elements, floats, named_elements, numbers_operand
-from optimizer.ops.equalities import note_equal_products
+from optimizer.ops.equalities import broadcast_shapes, note_equal_products
 from optimizer.ops.floors import are_positive, is_certain_to_run, larger, note_floor, ordered
-from optimizer.ops.standard.arithmetic import broadcast_shapes
-from optimizer.shapes.facts import Contradiction, checked_axis, shape_rule, unknown_shape
+from optimizer.ops.registry import Op, register
 
 
-@shape_rule("Reshape")
 def _reshape(node: Node) -> Shape | None:
     target, source = dims_operand(node, "shape"), node.input().shape
     if target is None:
@@ -100,13 +103,11 @@ def _reshaped_dim(node: Node, target: Shape, axis: int) -> Dim | None:
     return item if empties_input and are_positive(node.graph, [*target[:axis], *target[axis + 1 :]]) else None
 
 
-@shape_rule("Flatten")
 def _flatten(node: Node) -> Shape | None:
     shape, axis = node.input().shape, node.attr("axis")
     return unknown_shape(2) if shape is None else (math.prod(shape[:axis]), math.prod(shape[axis:]))
 
 
-@shape_rule("Squeeze")
 def _squeeze(node: Node) -> Shape | None:
     shape, axes = known_shape(node.input()), numbers_operand(node, "axes")
     if not axes:
@@ -120,7 +121,6 @@ def _squeeze(node: Node) -> Shape | None:
     return tuple(dim for axis, dim in enumerate(shape) if axis not in dropped)
 
 
-@shape_rule("Unsqueeze")
 def _unsqueeze(node: Node) -> Shape | None:
     shape, axes = list(known_shape(node.input())), dims_operand(node, "axes") or ()
     rank = len(shape) + len(axes)
@@ -132,17 +132,29 @@ def _unsqueeze(node: Node) -> Shape | None:
     return tuple(shape)
 
 
-@shape_rule("Transpose")
+def _cut_reshape(node: Node, axis: int) -> Cut:
+    before, after = fixed_shape(node.input()), fixed_shape(node.output)
+    outer = math.prod(after[:axis])
+    kept = [each for each, size in enumerate(before) if size == after[axis] and math.prod(before[:each]) == outer]
+    require(kept, "it merges or divides that axis")
+
+    def build(tile: Tile) -> list[Value]:
+        assert tile.inputs[0] is not None
+        return [tile.builder.op("Reshape", tile.inputs[0], shape=[*after[:axis], tile.rows.length, *after[axis + 1 :]])]
+
+    return along(node, axis, kept[0])._replace(build=build, keeps_op=False)
+
+
 def _transpose(node: Node) -> Shape | None:
-    shape, perm = node.input().shape, node.attrs.get("perm")
+    shape, perm = node.input().shape, permutation(node)
     if shape is None:
-        return unknown_shape(len(perm)) if perm else None
-    if perm and len(perm) != len(shape):
+        return unknown_shape(len(perm))
+    if len(perm) != len(shape):
         raise Contradiction(f"{list(perm)} is no order for the axes of {list(shape)}")
-    return tuple(shape[axis] for axis in perm) if perm else shape[::-1]
+    return tuple(shape[axis] for axis in perm)
 
 
-def given_sizes(node: Node, value: Value) -> Shape:
+def _given_sizes(node: Node, value: Value) -> Shape:
     """The elements of an input that holds sizes."""
     items = named_elements(value)
     if items is None:
@@ -150,27 +162,19 @@ def given_sizes(node: Node, value: Value) -> Shape:
     return tuple(larger(node.graph, item, 0) for item in items)
 
 
-@shape_rule("Expand")
 def _expand(node: Node) -> Shape:
-    return broadcast_shapes(known_shape(node.input()), given_sizes(node, node.input(1)))
+    return broadcast_shapes(known_shape(node.input()), _given_sizes(node, node.input(1)))
 
 
-@shape_rule("ConstantOfShape")
-def _constant_of_shape(node: Node) -> Shape:
-    return given_sizes(node, node.input())
-
-
-@shape_rule("Tile")
 def _tile(node: Node) -> Shape | None:
     if node.opset < 6:
         return None
     shape, repeats = node.input().shape, named_elements(node.input(1))
     if shape is None or repeats is None:
         return unknown_shape(node.input().rank if repeats is None else len(repeats))
-    return tuple(dim * count for dim, count in zip(shape, given_sizes(node, node.input(1)), strict=True))
+    return tuple(dim * count for dim, count in zip(shape, _given_sizes(node, node.input(1)), strict=True))
 
 
-@shape_rule("Range")
 def _range(node: Node) -> Shape:
     start, limit, delta = (named_elements(value) for value in node.reads())
     if start and limit and delta and isinstance(step := delta[0], int) and step:
@@ -187,33 +191,32 @@ def _range(node: Node) -> Shape:
     return (unknown(),)
 
 
-@shape_rule("Shape")
 def _shape(node: Node) -> Shape:
     shape = node.input().shape
     return (unknown(),) if shape is None else (len(shape[node.attrs.get("start") : node.attrs.get("end")]),)
 
 
-@shape_rule("Size")
-def _size(node: Node) -> Shape:
-    return ()
-
-
-@shape_rule("DepthToSpace", "SpaceToDepth")
-def _move_blocks(node: Node) -> Shape | None:
-    if node.input().shape is None:
-        return unknown_shape(4)
-    (batch, channels, height, width), block = known_shape(node.input()), node.attr("blocksize")
-    if node.op == "DepthToSpace":
-        return batch, channels // (block * block), height * block, width * block
-    if any(isinstance(dim, int) and dim % block for dim in (height, width)):
-        raise Contradiction(f"{height} by {width} cannot be cut into blocks of {block}")
-    return batch, channels * block * block, height // block, width // block
-
-
-@shape_rule("OneHot")
 def _one_hot(node: Node) -> Shape:
     shape, depth = known_shape(node.input()), elements(node.input(1))
     if depth is None and (array := floats(node.input(1))) is not None:
         depth = (int(array.item()),)
     axis = checked_axis(node.attr("axis"), len(shape) + 1)
     return (*shape[:axis], larger(node.graph, depth[0], 0) if depth else unknown(), *shape[axis:])
+
+
+def _filler_dtype(node: Node) -> int:
+    return int(node.attrs["value"].dtype) if "value" in node.attrs else TensorProto.FLOAT
+
+
+register("Reshape", Op(_reshape, cut=_cut_reshape))
+register("Flatten", Op(_flatten, cut=_cut_reshape))
+register("Squeeze", Op(_squeeze, cut=_cut_reshape))
+register("Unsqueeze", Op(_unsqueeze, cut=_cut_reshape))
+register("Transpose", Op(_transpose, cut=lambda node, axis: along(node, axis, permutation(node)[axis])))
+register("Expand", Op(_expand))
+register("ConstantOfShape", Op(lambda node: _given_sizes(node, node.input()), _filler_dtype))
+register("Tile", Op(_tile))
+register("Range", Op(_range))
+register("Shape", Op(_shape))
+register("Size", Op(lambda node: ()))
+register("OneHot", Op(_one_hot))

@@ -1,18 +1,19 @@
 """Valid patterns that onnxruntime's own optimizer gets wrong. No rewrite may make more of them than it removes."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import islice
 
 from onnx import TensorProto
 
 from optimizer.graph import Model, Node, Refusal, Value
-from optimizer.graph.effect import MEASURES, Effect
 from optimizer.graph.ir import SINK, once_per_sweep
-from optimizer.ops.analyses.downstream import Reach
-from optimizer.ops.elements import INTEGER_RANGES, numbers
+from optimizer.ops.analyses.downstream import Sensitivity
+from optimizer.ops.analyses.effect import Effect
+from optimizer.ops.arguments import axis_slices
+from optimizer.ops.elements import INTEGER_RANGES
 from optimizer.ops.floors import are_positive
-from optimizer.ops.standard.indexing import OPEN_ENDS
-from optimizer.ops.traits import POOLS
+from optimizer.ops.traits import MEASURES, POOLS
 
 STATES_SIZE = "states a size that onnx infers wrongly"
 """The mark of a Reshape that has to stay the only reader of its input."""
@@ -45,7 +46,7 @@ def _distant_trap(effect: Effect) -> str | None:
 
 def _trap_of_readers(effect: Effect) -> str | None:
     """Some patterns hold only for a value with one reader, and some only for one with more."""
-    model = effect.patch.graph.model
+    model = effect.model
     may_hold = model.has_marks or model.is_quantized or _has_guarded_value(model)
     for value, change in effect.use_changes.items() if may_hold else ():
         if value.producer is None:
@@ -226,7 +227,7 @@ def _reshapes_nothing(node: Node) -> bool:
     return node.op == "Reshape" and 0 in (node.input().shape or ())
 
 
-_EMPTY_RESHAPES = Reach(
+_EMPTY_RESHAPES = Sensitivity(
     frozenset(("Reshape",)),
     lambda node, index: index == 1 and _reshapes_nothing(node),
     lambda node, _: node.op not in MEASURES,
@@ -243,8 +244,9 @@ def _is_misjudged(node: Node) -> bool:
     """Whether onnxruntime infers one size and computes another. Other runtimes follow the first, so none is stated."""
     if node.op in POOLS:  # the kernel leaves the dilation out of the padding
         return str(node.attrs.get("auto_pad")).startswith("SAME") and max(node.attrs.get("dilations") or (1,)) > 1
-    ends, steps = (value and numbers(value) for value in map(node.optional_input, (2, 4)))
-    return any(step < 0 and end in OPEN_ENDS for end, step in zip(ends or (), steps or (), strict=False))
+    with suppress(Refusal):
+        return node.optional_input(4) is not None and any(part.is_disputed for part in axis_slices(node))
+    return False
 
 
 def _hides_sizes(value: Value) -> bool:

@@ -10,7 +10,7 @@ from optimizer.edits.batches import Batch
 from optimizer.errors import InconclusiveError
 from optimizer.graph import Array, Node
 from optimizer.graph.proto.write import Skeleton
-from optimizer.graph.tensor import onnx_dtype
+from optimizer.graph.tensor import holds_floats, onnx_dtype
 from optimizer.inputs.probes import Probe
 from optimizer.inputs.random_values import Style
 from optimizer.ops.traits import is_deterministic
@@ -18,7 +18,7 @@ from optimizer.runtime.child import CrashError, HangError, RunError
 from optimizer.verify.edits.runner import Runner, unchecked
 from optimizer.verify.edits.stacking import are_distinct, keeps_apart, measure_batch
 from optimizer.verify.local.check import rounding_error
-from optimizer.verify.tolerance import Difference, holds_floats, measure
+from optimizer.verify.tolerance import Difference, measure
 
 _MAX_GROUPS = 64
 """Each is a run of the original."""

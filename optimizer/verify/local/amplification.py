@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from optimizer.graph import Model, Node, Value
+from optimizer.graph.tensor import is_float
 from optimizer.graph.wiring import Wiring, as_it_is, as_it_was, reads
+from optimizer.ops.traits import MEASURES
 from optimizer.verify.local.check import LocalCheck, draws_for, rounding_error
 from optimizer.verify.runs.interpreter import Failure
 from optimizer.verify.runs.records import Rerun
-from optimizer.verify.tolerance import Difference, is_float, measure, worst
+from optimizer.verify.tolerance import Difference, measure, worst
 
 _MAX_NOISY_VALUES = 24
 _DRAWS = 4
@@ -73,7 +75,7 @@ def _computed_from_elements(model: Model, nodes: list[Node]) -> set[Value]:
     """The original's values that depend on more than constants and sizes."""
     found = set(model.graph.inputs)
     for node in nodes:
-        if node.op not in ("Shape", "Size") and not found.isdisjoint(reads(node, as_it_was)):
+        if node.op not in MEASURES and not found.isdisjoint(reads(node, as_it_was)):
             found.update(node.outputs)
     return found
 

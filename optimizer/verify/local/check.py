@@ -8,8 +8,9 @@ import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Model, Node, Value
-from optimizer.graph.tensor import onnx_dtype
-from optimizer.graph.wiring import Wiring, in_dependency_order, reads
+from optimizer.graph.order import in_dependency_order
+from optimizer.graph.tensor import holds_floats, onnx_dtype
+from optimizer.graph.wiring import Wiring, reads
 from optimizer.inputs.probes import Probe
 from optimizer.runtime.child import MissingKernelError
 from optimizer.runtime.fragment import Header
@@ -24,7 +25,6 @@ from optimizer.verify.tolerance import (
     Tolerance,
     agree_in_the_small,
     are_informative,
-    holds_floats,
     is_all_nan,
     measure,
     peak,

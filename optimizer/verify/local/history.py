@@ -7,6 +7,7 @@ import numpy as np
 from onnx import FunctionProto
 
 from optimizer.graph import Model, Node, Tensor, Value
+from optimizer.graph.order import reachable
 from optimizer.graph.proto.functions import (
     FunctionKey,
     callee_key,
@@ -15,14 +16,14 @@ from optimizer.graph.proto.functions import (
     is_custom,
     nested_protos,
 )
+from optimizer.graph.tensor import is_float
 from optimizer.graph.wiring import Wiring, reads
-from optimizer.ops.traits import is_deterministic
+from optimizer.ops.analyses.rounding import is_step
+from optimizer.ops.traits import MEASURES, is_deterministic
 from optimizer.rewrite.driver import Rewrite
 from optimizer.verify.local.structure import is_body_of, same_computation
-from optimizer.verify.tolerance import is_float
 
 _BRANCHES = ("then_branch", "else_branch")
-_STEP_FUNCTIONS = frozenset(("Ceil", "DynamicQuantizeLinear", "Floor", "Hardmax", "Round", "Sign"))
 
 
 class Claim(NamedTuple):
@@ -129,23 +130,21 @@ class History:
 
     def _transparent_inputs(self, node: Node) -> list[Value]:
         """Branches may not be taken, and rounding or comparing hides small changes in a float."""
-        if node.subgraphs or node.op in _STEP_FUNCTIONS:
-            return []
         is_discrete = node.output.dtype and not is_float(node.output.dtype)
-        return [value for value in self.anchors(node) if value and not (is_discrete and is_float(value.dtype))]
+        return [
+            value
+            for index, value in enumerate(() if node.subgraphs else self.anchors(node))
+            if value and not (is_step(node, index) or (is_discrete and is_float(value.dtype)))
+        ]
 
     def _upstream(self, roots: Iterable[Value], sources: Callable[[Node], list[Value]]) -> set[Value]:
         """The values, past and present, whose elements reach the roots."""
-        found: set[Value] = set()
-        pending = list(roots)
-        while pending:
-            value = pending.pop()
-            if value not in found:
-                found.add(value)
-                pending += [new for _, new in self._successors.get(value, ())]
-                if value.producer is not None and value.producer.op not in ("Shape", "Size"):
-                    pending += sources(value.producer)
-        return found
+
+        def before(value: Value) -> list[Value]:
+            node, successors = value.producer, [new for _, new in self._successors.get(value, ())]
+            return successors + sources(node) if node and node.op not in MEASURES else successors
+
+        return set(reachable(roots, before))
 
     def _is_made_by(self, value: Value, rewrite: Rewrite) -> bool:
         return value.producer is not None and self._births.get(value.producer) == rewrite.number

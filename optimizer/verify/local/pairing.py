@@ -1,11 +1,12 @@
 """Finding the tensors that correspond in two models, with no log to go by."""
 
 from optimizer.graph import Graph, Model, Node, Value
-from optimizer.graph.wiring import as_it_is, in_dependency_order, reads
-from optimizer.ops.traits import is_deterministic
+from optimizer.graph.order import in_dependency_order
+from optimizer.graph.tensor import is_float
+from optimizer.graph.wiring import as_it_is, reads
+from optimizer.ops.traits import MEASURES, is_deterministic
 from optimizer.verify.local.history import Anchors, Claim
 from optimizer.verify.local.structure import same_computation, same_node
-from optimizer.verify.tolerance import is_float
 
 
 class Pairing:
@@ -86,7 +87,7 @@ def varying_values(model: Model) -> set[Value]:
         for node in graph.nodes:
             for body in node.subgraphs:
                 follow(body)
-            is_reached = node.op not in ("Shape", "Size") and not varying.isdisjoint(reads(node, as_it_is))
+            is_reached = node.op not in MEASURES and not varying.isdisjoint(reads(node, as_it_is))
             if is_reached or not is_deterministic(node):
                 varying.update(node.outputs)
 

@@ -13,9 +13,10 @@ import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Node, Tensor, Value
+from optimizer.graph.order import in_dependency_order
 from optimizer.graph.schemas import find_schema, is_standard
-from optimizer.graph.tensor import onnx_dtype
-from optimizer.graph.wiring import Wiring, in_dependency_order, reads
+from optimizer.graph.tensor import holds_floats, onnx_dtype
+from optimizer.graph.wiring import Wiring, reads
 from optimizer.inputs.datasets import Feeds
 from optimizer.inputs.random_values import RandomValues
 from optimizer.runtime.child import CrashError, HangError, MissingKernelError, RunError, Runtime
@@ -24,7 +25,7 @@ from optimizer.runtime.opsets import relabelled
 from optimizer.verify.runs.made_up import body_argument, body_input, made_up
 from optimizer.verify.runs.reference import run_in_reference_evaluator
 from optimizer.verify.runs.seeds import Seeds
-from optimizer.verify.tolerance import LOCAL, holds_floats, is_all_nan, measure
+from optimizer.verify.tolerance import LOCAL, is_all_nan, measure
 
 Step: TypeAlias = Node | Value
 """A node, or an input of a subgraph."""

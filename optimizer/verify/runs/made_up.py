@@ -8,14 +8,13 @@ from onnx import TensorProto, ValueInfoProto
 
 from optimizer.graph import Value
 from optimizer.graph.dims import evaluate
-from optimizer.graph.tensor import onnx_dtype
+from optimizer.graph.tensor import holds_floats, is_float, onnx_dtype
 from optimizer.graph.wiring import Wiring
 from optimizer.inputs.axes import declared_sizes
 from optimizer.inputs.random_values import MAX_ELEMENTS, RandomValues, can_be_drawn
 from optimizer.inputs.roles import Role
 from optimizer.inputs.shape_guesses import Readers, guess_dtype, guess_shape
 from optimizer.runtime.child import RunError
-from optimizer.verify.tolerance import holds_floats, is_float
 
 
 def is_declared(value: Value, sizes: Mapping[str, int]) -> bool:

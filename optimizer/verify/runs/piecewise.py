@@ -8,17 +8,18 @@ from optimizer.graph import Node, Value
 from optimizer.graph.proto.functions import is_custom
 from optimizer.graph.proto.read import nested_node_protos
 from optimizer.graph.proto.write import Skeleton
+from optimizer.graph.tensor import is_float
 from optimizer.graph.wiring import as_it_is
 from optimizer.inputs.datasets import Feeds
 from optimizer.inputs.probes import Probe, Prober
 from optimizer.inputs.random_values import RandomValues
 from optimizer.io.load import build_model
+from optimizer.ops.traits import MEASURES
 from optimizer.runtime.child import MissingKernelError, OperandError, RunError, Runtime
 from optimizer.runtime.fragment import Header
 from optimizer.verify.runs.interpreter import Environment, Failure, Interpreter, Step, UnloadableError
 from optimizer.verify.runs.made_up import is_declared
 from optimizer.verify.runs.seeds import Seeds
-from optimizer.verify.tolerance import is_float
 
 
 class Piecewise:
@@ -95,7 +96,7 @@ class _Strict(Interpreter):
             if isinstance(step, Node):
                 if not self._guessed.isdisjoint(self._reads[step]):
                     self._guessed.update(step.outputs)
-                elif not self.made_up.isdisjoint(self._reads[step]) and step.op not in ("Shape", "Size"):
+                elif not self.made_up.isdisjoint(self._reads[step]) and step.op not in MEASURES:
                     # Only the shape was declared: indices, counts and conditions from its elements are guesses.
                     self.made_up.update(step.outputs)
                     self._guessed.update(value for value in step.outputs if not is_float(value.dtype))

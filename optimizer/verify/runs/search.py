@@ -8,6 +8,7 @@ from typing import Any
 
 from optimizer.errors import UsageError
 from optimizer.graph import Node
+from optimizer.graph.tensor import holds_floats
 from optimizer.inputs.probes import Probe, Prober
 from optimizer.inputs.random_values import MAX_ELEMENTS
 from optimizer.runtime.child import AbortedError, CrashError, HangError, RunError
@@ -15,7 +16,7 @@ from optimizer.verify.runs.interpreter import UnloadableError
 from optimizer.verify.runs.piecewise import Piecewise
 from optimizer.verify.runs.records import Run, brief
 from optimizer.verify.runs.session import Session
-from optimizer.verify.tolerance import has_non_finite, holds_floats, is_all_nan
+from optimizer.verify.tolerance import has_non_finite, is_all_nan
 
 _FIRST_ATTEMPTS = 200
 _LATER_ATTEMPTS = 10

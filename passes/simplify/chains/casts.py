@@ -5,9 +5,8 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import constant_array
-from optimizer.graph.tensor import dtype_name, numpy_dtype
+from optimizer.graph.tensor import FLOATS, WIDE_FLOATS, dtype_name, numpy_dtype
 from optimizer.rewrite import Patch, require, rule
-from passes.simplify.facts import FLOATS
 
 _QUANTIZED = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
 _INTEGERS = (*_QUANTIZED, TensorProto.INT32, TensorProto.UINT32, TensorProto.INT64, TensorProto.UINT64)
@@ -21,7 +20,7 @@ def holds_every_value(wide: int, narrow: int) -> bool:
     if narrow in (wide, TensorProto.BOOL):
         return True
     if TensorProto.BFLOAT16 in (wide, narrow):
-        return wide in (TensorProto.FLOAT, TensorProto.DOUBLE)
+        return wide in WIDE_FLOATS
     if narrow in _INTEGERS and wide in FLOATS:  # numpy calls int64 to float64 safe
         return numpy_dtype(narrow).itemsize < numpy_dtype(wide).itemsize
     return bool(np.can_cast(numpy_dtype(narrow), numpy_dtype(wide)))

@@ -6,14 +6,13 @@ import numpy as np
 
 from optimizer.graph import Array, Node, Shape, Value
 from optimizer.graph.operands import operand
-from optimizer.graph.tensor import numpy_dtype
+from optimizer.graph.tensor import WIDE_FLOATS, numpy_dtype
 from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.floors import ordered
 from optimizer.ops.traits import BROADCASTING
 from optimizer.rewrite import Patch, require, rule
 from passes.simplify.facts import (
-    WIDE_FLOATS,
     broadcasts_into,
     ends_fused_idiom,
     has_constant_operands,

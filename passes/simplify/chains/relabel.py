@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from optimizer.graph import Node, Value
 from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
+from optimizer.ops.arguments import axis_of, pads_of, pads_operand, ranges_of, reduced_axes
 from optimizer.ops.traits import BROADCASTING, REDUCTIONS, UNARY
 from optimizer.rewrite import Patch, require
-from passes.simplify.cuts import cuts_of, make_slice
-from passes.simplify.facts import axis_of, has_constant_operands, pads_of, pads_operand, reduced_axes
+from passes.simplify.facts import has_constant_operands
+from passes.simplify.pieces import make_slice
 
 _ALONG_ONE_AXIS = ("Concat", "LogSoftmax", "Softmax", "Split")
 _SUMMING = (REDUCTIONS | {"LogSoftmax", "Softmax"}) - {"ReduceMax", "ReduceMin"}
@@ -38,9 +39,9 @@ def copy_with_axes(patch: Patch, node: Node, data: Sequence[Value], axes: Mappin
     elif node.op in ("Max", "Min", "ReduceMax", "ReduceMin"):  # which of two zeros wins depends on the layout
         require_zero_sign_unread(node.output)
     if node.op == "Slice":
-        cuts = cuts_of(node)
-        require(cuts.keys() <= axes.keys(), "it slices an axis of size 1")
-        return [make_slice(patch, data[0], {axes[axis]: cut for axis, cut in cuts.items()})]
+        ranges = ranges_of(node)
+        require(ranges.keys() <= axes.keys(), "it slices an axis of size 1")
+        return [make_slice(patch, data[0], {axes[axis]: bounds for axis, bounds in ranges.items()})]
     if node.op == "Pad":
         pads = {axis: pair for axis, pair in enumerate(pads_of(node)) if any(pair)}
         require(pads.keys() <= axes.keys(), "it pads an axis of size 1")

@@ -1,8 +1,11 @@
 """Chains of Reshape, Flatten, Squeeze and Unsqueeze."""
 
+from contextlib import suppress
+
 from optimizer.graph import Node, Shape, Value
 from optimizer.graph.dims import bounds
 from optimizer.graph.operands import operand
+from optimizer.ops.arguments import reshape_target
 from optimizer.ops.traits import BROADCASTING, RESHAPES, UNARY
 from optimizer.rewrite import Patch, Refusal, require, rule
 from passes.simplify.chains.relabel import copy_with_axes
@@ -39,21 +42,14 @@ def reshape_to(patch: Patch, source: Value, shape: Shape | None, like: Node | No
             return patch.op("Squeeze", source, axes=axes)
     if like is not None and like.op == "Reshape" and _target_suits(like, source):
         return patch.copy(like, [source, *like.inputs[1:]]).output
-    if shape is not None and (target := _constant_target(source.shape or (), shape)) is not None:
-        return patch.op("Reshape", source, shape=target)
+    if shape is not None:
+        with suppress(Refusal):
+            target = reshape_target(source.shape, shape, patch.graph)
+            if 0 not in target or -1 not in target:  # one with both suits no other input, which blocks later merges
+                return patch.op("Reshape", source, shape=target)
     if like is not None and like.op == "Reshape" and like.opset >= 14 and _spells_out_result(like):
         return patch.copy(like, [source, like.input(1)], allowzero=1).output
     raise Refusal("no single Reshape is known to give its shape at every input size")
-
-
-def _constant_target(source: Shape, shape: Shape) -> list[int] | None:
-    """0 copies a size and -1 infers one. They are never mixed, since nothing can be inferred beside a copied 0."""
-    dynamic = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int) or dim == 0]
-    if all(source[axis : axis + 1] == (shape[axis],) for axis in dynamic):
-        return [dim if isinstance(dim, int) else 0 for dim in shape]
-    if len(dynamic) == 1:
-        return [dim if isinstance(dim, int) and dim else -1 for dim in shape]
-    return None
 
 
 def _target_entries(reshape: Node) -> Shape | None:

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from optimizer.graph import Graph, Node, Value
 from optimizer.graph.dims import terms_of
 from optimizer.ops.analyses.quantization import is_in_unit
+from optimizer.ops.arguments import permutation, reduced_axes
 from optimizer.ops.traits import REDUCTIONS
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
 from passes.simplify.chains.relabel import copy_with_axes, data_inputs
 from passes.simplify.chains.transposes import inverse, transpose
-from passes.simplify.facts import has_common_type, has_constant_operands, permutation, private_producer, reduced_axes
+from passes.simplify.facts import has_common_type, has_constant_operands, private_producer
 
 _ASSUMED_SIZE = 64  # for a dynamic axis, when comparing how much data two sets of Transposes move
 _MAX_LAYOUTS = 3  # tried for each region, which keeps the search linear

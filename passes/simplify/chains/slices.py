@@ -8,10 +8,11 @@ import numpy as np
 
 from optimizer.graph import Graph, Node, Value
 from optimizer.graph.operands import known_shape, operand
+from optimizer.ops.arguments import TO_THE_END, IndexRange, axis_of, pads_of, pads_operand, ranges_of
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
-from passes.simplify.cuts import TO_THE_END, Cut, Piece, cuts_of, make_slice, piece_of
-from passes.simplify.facts import axis_of, has_constant_operands, pads_of, pads_operand, private_producer
+from passes.simplify.facts import has_constant_operands, private_producer
+from passes.simplify.pieces import Piece, make_slice, piece_of
 
 _MAX_OPERANDS = 64  # of a Concat that is searched for each of its readers
 
@@ -22,28 +23,30 @@ def merge_nested_slices(node: Node) -> Patch | None:
     inner = private_producer(node, 0, "Slice")
     if inner is None or not (has_constant_operands(node) and has_constant_operands(inner)):
         return None
-    cuts, shape = cuts_of(inner), inner.input(0).shape
-    for axis, cut in cuts_of(node).items():
+    ranges, shape = ranges_of(inner), inner.input(0).shape
+    for axis, bounds in ranges_of(node).items():
         size = shape[axis] if shape else None
-        cuts[axis] = _composed(cuts[axis], cut, size if isinstance(size, int) else None) if axis in cuts else cut
+        ranges[axis] = (
+            _composed(ranges[axis], bounds, size if isinstance(size, int) else None) if axis in ranges else bounds
+        )
     patch = Patch(node)
-    return patch.replace(node.output, make_slice(patch, inner.input(0), cuts))
+    return patch.replace(node.output, make_slice(patch, inner.input(0), ranges))
 
 
-def _composed(first: Cut, second: Cut, size: int | None) -> Cut:
+def _composed(first: IndexRange, second: IndexRange, size: int | None) -> IndexRange:
     require(min(first.step, second.step) > 0, "one of two Slices of the same axis runs backwards")
     if size is not None:
         taken = first.indices(size)[second.start : second.end : second.step]
-        return Cut(taken[0], taken[-1] + 1, min(taken.step, size)) if taken else Cut(0, 0)
+        return IndexRange(taken[0], taken[-1] + 1, min(taken.step, size)) if taken else IndexRange(0, 0)
     is_plain = first.step == second.step == 1 and min(first.start, second.start) >= 0
     if is_plain and first.start + second.start < TO_THE_END:
         start = first.start + second.start
         if second.end >= TO_THE_END:
-            return Cut(start, first.end)
+            return IndexRange(start, first.end)
         if first.end >= TO_THE_END and second.end < 0:
-            return Cut(start, second.end)
+            return IndexRange(start, second.end)
         if min(first.end, second.end) >= 0:
-            return Cut(start, min(first.end, first.start + second.end))
+            return IndexRange(start, min(first.end, first.start + second.end))
     raise Refusal("the bounds of two Slices of the same axis depend on its dynamic size")
 
 
@@ -162,7 +165,7 @@ def rejoin_slices(node: Node) -> Patch | None:
         if piece and len(values) > 1 and piece.stop - piece.start == piece.size:
             operands.append(piece.source)
         elif piece and len(values) > 1 and all(len(value.uses) == 1 for value in values):
-            operands.append(make_slice(patch, piece.source, {piece.axis: Cut(piece.start, piece.stop)}))
+            operands.append(make_slice(patch, piece.source, {piece.axis: IndexRange(piece.start, piece.stop)}))
         else:
             operands += values
     return _with_fewer_operands(patch, node, operands)

@@ -1,15 +1,17 @@
 """Chains of Transposes, alone or mixed with reshapes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.dims import exact_quotient
+from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch, Refusal, rule
 from passes.simplify.chains.reshapes import reshape_to
-from passes.simplify.facts import element_count, permutation, private_producer
+from passes.simplify.facts import private_producer
 
 _LAYOUT_OPS = ("Transpose", *RESHAPES)
 _MAX_CHAIN = 6
@@ -105,7 +107,7 @@ def _axes_of(shape: Shape, factors: list[_Factor]) -> list[list[_Factor]] | None
 
 
 def _size(factors: list[_Factor]) -> Dim:
-    return element_count(factor.size for factor in factors)
+    return math.prod(factor.size for factor in factors)
 
 
 def _permutation_between(

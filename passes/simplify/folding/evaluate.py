@@ -8,10 +8,11 @@ from onnx import ModelProto, TensorProto
 
 from optimizer.graph import Node, Tensor, Value
 from optimizer.graph.proto.write import Skeleton
+from optimizer.ops.traits import MOVES
 from optimizer.rewrite import Refusal, require
 from optimizer.runtime.child import RunError, Runtime
 from passes.simplify.folding.groups import Group
-from passes.simplify.folding.kernels import MOVEMENT, VIEWS, has_kernel, run_kernel
+from passes.simplify.folding.kernels import has_kernel, run_kernel
 
 Results = dict[Value, Tensor]
 
@@ -77,7 +78,7 @@ def _check_result(value: Value, tensor: Tensor) -> None:
     agrees = (tensor.dtype, tensor.shape) == (value.dtype, shape) and value.rank in (None, len(shape))
     require(agrees, "its result does not have the type and shape that the standard gives it")
     assert value.producer is not None
-    if tensor.dtype == TensorProto.FLOAT16 and value.producer.op not in (*MOVEMENT, *VIEWS, "Where"):
+    if tensor.dtype == TensorProto.FLOAT16 and value.producer.op not in MOVES:
         # Runtimes that compute float16 in float32 never see this overflow.
         require(not np.isinf(tensor.array()).any(), "its result overflows float16")
 

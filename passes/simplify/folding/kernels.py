@@ -10,7 +10,8 @@ from onnx import TensorProto
 from optimizer.graph import Array, Node, Tensor
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.ops.analyses.rounding import rounding_step_after
-from optimizer.ops.traits import RESHAPES
+from optimizer.ops.arguments import permutation, reduced_axes, sliced
+from optimizer.ops.traits import MEASURES, RESHAPES
 from optimizer.rewrite import Refusal, require
 
 Kernel = Callable[..., Any]
@@ -22,18 +23,6 @@ NATIVE_DTYPES = _INTEGERS | {_T.BOOL, _T.FLOAT16, _T.FLOAT, _T.DOUBLE}
 """The types that numpy itself has."""
 
 VIEWS = RESHAPES | {"Identity"}
-
-
-def _slice(node: Node, data: Array, *bounds: Array | None) -> Array:
-    given = [None if each is None else each.tolist() for each in bounds]
-    starts, ends, axes, steps = [*(given or map(node.attr, ("starts", "ends", "axes"))), None, None][:4]
-    assert starts is not None and ends is not None
-    index = [slice(None)] * data.ndim
-    for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(ends), strict=True):
-        # onnxruntime takes these to mean "to the start", while the standard clamps them to the last element.
-        require(step > 0 or end not in (2**31 - 1, 2**63 - 1), "runtimes disagree on a backward Slice to the end")
-        index[axis] = slice(max(start, -data.shape[axis]), end, step)
-    return data[tuple(index)]
 
 
 def _split(node: Node, data: Array, *_: Array | None) -> list[Array]:
@@ -91,11 +80,8 @@ def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
 
 
 def _reduction(function: Callable[..., Any]) -> Kernel:
-    def kernel(node: Node, data: Array, axes: Array | None = None) -> Any:
-        chosen = tuple(node.attr("axes", ()) if axes is None else axes.tolist())
-        if not chosen and node.attr("noop_with_empty_axes"):
-            return data
-        exact = function(data.astype(object), axis=chosen or None, keepdims=bool(node.attr("keepdims")))
+    def kernel(node: Node, data: Array, *_: Array | None) -> Any:
+        exact = function(data.astype(object), axis=tuple(reduced_axes(node)), keepdims=bool(node.attr("keepdims")))
         require(np.all(abs(exact) <= min(np.iinfo(data.dtype).max, 2**53)), "runtimes differ on results this large")
         return np.asarray(exact, data.dtype)
 
@@ -113,18 +99,18 @@ def _result_shape(node: Node, index: int = 0) -> tuple[int, ...]:
     return shape
 
 
-MOVEMENT: dict[str, Kernel] = {
+_MOVES: dict[str, Kernel] = {
     "Concat": lambda node, *parts: np.concatenate(parts, node.attr("axis")),
     "ConstantOfShape": _constant_of_shape,
     "Expand": lambda node, data, shape: np.broadcast_to(data, np.broadcast_shapes(data.shape, shape.tolist())),
     "Gather": lambda node, data, indices: np.take(data, indices, node.attr("axis")),
-    "Slice": _slice,
+    "Slice": lambda node, data, *_: sliced(node, data),
     "Split": _split,
     "Tile": lambda node, data, repeats: np.tile(data, repeats.tolist()),
-    "Transpose": lambda node, data: data.transpose(node.attr("perm")),
+    "Transpose": lambda node, data: data.transpose(permutation(node)),
     "Trilu": _trilu,
 }
-"""Ops that only copy elements, of any type."""
+"""These take any type."""
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
@@ -167,8 +153,8 @@ _SMALL_INTEGER_ARITHMETIC: dict[str, Kernel] = {"ReduceProd": _reduction(np.prod
 
 
 def _find_kernel(node: Node) -> Kernel | None:
-    if node.op in MOVEMENT:
-        return MOVEMENT[node.op]
+    if node.op in _MOVES:
+        return _MOVES[node.op]
     dtypes = {value.dtype for value in (*node.inputs, *node.outputs) if value is not None}
     if node.opset < 7 or not dtypes <= NATIVE_DTYPES:  # older opsets broadcast in their own way
         return None
@@ -189,7 +175,7 @@ def _find_kernel(node: Node) -> Kernel | None:
 
 
 def has_kernel(node: Node) -> bool:
-    return not node.unfamiliar and (node.op in VIEWS or node.op in ("Shape", "Size") or _find_kernel(node) is not None)
+    return not node.unfamiliar and (node.op in VIEWS or node.op in MEASURES or _find_kernel(node) is not None)
 
 
 def run_kernel(node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
@@ -200,7 +186,7 @@ def run_kernel(node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         shape = _result_shape(node)
         require(np.prod(shape, dtype=object) == first.size, "the new shape has another number of elements")
         return [first.reshaped(shape)]
-    if node.op in ("Shape", "Size"):
+    if node.op in MEASURES:
         sizes = first.size if node.op == "Size" else first.shape[node.attr("start") : node.attr("end")]
         return [Tensor.from_array(np.array(sizes, np.int64))]
     kernel = _find_kernel(node)

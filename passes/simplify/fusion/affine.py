@@ -1,15 +1,17 @@
 """Runs of nodes that together compute `x * scale + shift` for each channel."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array
+from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import is_training
 from optimizer.rewrite import Refusal, require
 from passes.simplify.chains.elementwise import constant_operand
-from passes.simplify.facts import element_count, ends_fused_idiom, has_constant_operands, permutation
+from passes.simplify.facts import ends_fused_idiom, has_constant_operands
 
 AFFINE_OPS = ("Add", "BatchNormalization", "Div", "Mul", "Neg", "Sub")
 MAX_RUN = 32  # keeps the search linear
@@ -60,7 +62,7 @@ def channels_after(move: Node, channels: Channels) -> Channels:
         if move.op == "Transpose":
             return Channels(channels.size, len(after) - 1 - permutation(move).index(axis), len(after))
         for place, dim in enumerate(after):
-            if dim == channels.size and element_count(after[place + 1 :]) == element_count(before[axis + 1 :]):
+            if dim == channels.size and math.prod(after[place + 1 :]) == math.prod(before[axis + 1 :]):
                 return Channels(channels.size, len(after) - 1 - place, len(after))
     return Channels(1, 0, len(after or ()))
 

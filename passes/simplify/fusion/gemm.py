@@ -1,10 +1,12 @@
 """Choosing between MatMul and Gemm, whichever takes fewer nodes. Runtimes add in another order for each form."""
 
 from optimizer.graph import Node, Value
+from optimizer.graph.tensor import FLOATS
 from optimizer.ops.analyses.rounding import require_no_step_after
+from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch, require, rule
-from passes.simplify.facts import FLOATS, broadcasts_into, permutation, private_producer
+from passes.simplify.facts import broadcasts_into, private_producer
 
 
 def _is_matrix_product(node: Node) -> bool:

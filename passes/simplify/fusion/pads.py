@@ -6,9 +6,9 @@ from optimizer.graph import Node
 from optimizer.graph.operands import known_shape, operand
 from optimizer.graph.windows import Window, window_attributes, windows_of
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
+from optimizer.ops.arguments import pads_of
 from optimizer.ops.floors import ordered
 from optimizer.rewrite import Patch, require, rule
-from passes.simplify.facts import pads_of
 
 
 @rule("AveragePool", "Conv", "MaxPool")

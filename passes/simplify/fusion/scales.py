@@ -4,11 +4,11 @@ import numpy as np
 
 from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array
+from optimizer.graph.tensor import WIDE_FLOATS
 from optimizer.graph.windows import windows_of
 from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch, require, rule
-from passes.simplify.facts import WIDE_FLOATS
 from passes.simplify.fusion.affine import AFFINE_OPS, MAX_RUN, Affine, channels_after, composed, run_after, run_before
 from passes.simplify.fusion.layers import LINEAR_OPS, NORMALIZATIONS, Layer, layer_of, narrowed, require_no_growth
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import operand
+from optimizer.ops.arguments import listed_axes
 from optimizer.ops.traits import REDUCTIONS, RESHAPES
 from optimizer.rewrite import Refusal
 from passes.simplify.recognize.matching import ARITHMETIC, scalar, tolerance
@@ -175,9 +176,7 @@ class Formulas:
 
     def _read_statistic(self, node: Node, argument: Polynomial) -> _Reading | None:
         rank = self.source.rank
-        given = range(2, rank or 0) if node.op == "GlobalAveragePool" else operand(node, "axes")
-        if not given and not node.attr("noop_with_empty_axes") and node.op != "GlobalAveragePool":
-            given = range(rank or 0)
+        given = range(rank or 0) if (listed := listed_axes(node)) is None else listed
         if not given or node.input().rank != rank or (rank is None and max(given) >= 0):
             return None
         if rank is not None and not all(-rank <= axis < rank for axis in given):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.dims import exact_quotient
+from optimizer.ops.arguments import permutation, reshape_target
 from optimizer.ops.traits import RESHAPES
-from optimizer.rewrite import Patch
-from passes.simplify.facts import permutation
+from optimizer.rewrite import Patch, Refusal
 from passes.simplify.recognize.matching import scaling
 
 HEADS, REPEATS = "h", "r"
@@ -95,8 +96,10 @@ def find_move(source: Layout, wanted: Layout) -> Move | None:
     """Nothing, one Reshape with a constant target, or one Transpose."""
     if source == wanted:
         return Move(0, lambda patch, value: value)
-    if _flat(source) == _flat(wanted) and (target := _reshape_target(_shape(source), _shape(wanted))):
-        return Move(1, lambda patch, value: patch.op("Reshape", value, shape=target))
+    if _flat(source) == _flat(wanted):
+        with suppress(Refusal):
+            target = reshape_target(_shape(source), _shape(wanted), None)  # Attention refuses empty tensors anyway
+            return Move(1, lambda patch, value: patch.op("Reshape", value, shape=target))
     order: list[int] = []
     for held in wanted:
         order += [axis for axis, each in enumerate(source) if each == held and axis not in order][:1]
@@ -111,14 +114,6 @@ def _flat(layout: Layout) -> list[Index]:
 
 def _shape(layout: Layout) -> Shape:
     return tuple(math.prod(index.size for index in axis) for axis in layout)
-
-
-def _reshape_target(source: Shape, shape: Shape) -> list[int] | None:
-    target = [
-        dim if isinstance(dim, int) else 0 if source[axis : axis + 1] == (dim,) else -1
-        for axis, dim in enumerate(shape)
-    ]
-    return target if target.count(-1) <= 1 else None
 
 
 def _layout_after(node: Node, layout: Layout) -> Layout | None:

@@ -6,9 +6,9 @@ import numpy as np
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import operand
+from optimizer.ops.arguments import axis_of, permutation, ranges_of
 from optimizer.ops.traits import RESHAPES, UNARY
-from passes.simplify.cuts import cuts_of
-from passes.simplify.facts import axis_of, has_constant_operands, permutation
+from passes.simplify.facts import has_constant_operands
 from passes.simplify.recognize.matching import scaling
 
 _LONGEST_CHAIN = 12
@@ -84,9 +84,9 @@ def _cut(value: Value) -> tuple[Value, range] | None:
     if not (node and has_constant_operands(node) and (shape := node.input().shape) and isinstance(shape[-1], int)):
         return None
     if node.op == "Slice":
-        cuts = cuts_of(node)
-        cut = cuts.get(len(shape) - 1)
-        return (node.input(), cut.indices(shape[-1])) if cut and len(cuts) == 1 and cut.step > 0 else None
+        ranges = ranges_of(node)
+        last = ranges.get(len(shape) - 1)
+        return (node.input(), last.indices(shape[-1])) if last and len(ranges) == 1 and last.step > 0 else None
     if not _is_on_last_axis(node):
         return None
     if node.op == "Gather":

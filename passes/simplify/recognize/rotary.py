@@ -6,10 +6,10 @@ import numpy as np
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
+from optimizer.ops.arguments import axis_of, permutation
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Patch, require, rule
-from passes.simplify.cuts import piece_of
-from passes.simplify.facts import axis_of, permutation
+from passes.simplify.pieces import piece_of
 from passes.simplify.recognize.matching import expanded, require_op, require_private, scaling
 from passes.simplify.recognize.pairs import Pairs, has_equal_pairs, joined, parted
 

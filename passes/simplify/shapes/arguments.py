@@ -6,9 +6,9 @@ from onnx import TensorProto
 from optimizer.graph import Dim, Graph, Node, Shape, Value
 from optimizer.graph.dims import exact_quotient
 from optimizer.graph.operands import known_shape
+from optimizer.ops.arguments import axis_slices, reshape_target
 from optimizer.ops.elements import INTEGER_RANGES, elements, numbers
 from optimizer.ops.floors import ordered
-from optimizer.ops.standard.indexing import axis_slices
 from optimizer.rewrite import Patch, Refusal, require, rule
 from optimizer.shapes.values import DATA_OPS
 
@@ -41,21 +41,9 @@ def constant_reshape_target(node: Node) -> Patch | None:
     result = node.output.shape
     if _computed(node, 1) is None or result is None:
         return None
-    source = node.input().shape or ()
-    target = [_target_item(dim, source[axis] if axis < len(source) else None) for axis, dim in enumerate(result)]
-    require(target.count(-1) <= 1, "more than one of its sizes is dynamic and differs from the input's")
-    if -1 in target:
-        others = [dim for dim, item in zip(result, target, strict=True) if item != -1]
-        require(all(ordered(node.graph, 1, dim) for dim in others), "-1 cannot stand beside a size that may be 0")
     patch = Patch(node)
-    inputs = [node.input(), patch.constant(target, TensorProto.INT64)]
+    inputs = [node.input(), patch.constant(reshape_target(node.input().shape, result, node.graph), TensorProto.INT64)]
     return patch.replace_node(node, patch.copy(node, inputs, allowzero=None))
-
-
-def _target_item(dim: Dim, source_dim: Dim | None) -> int:
-    if isinstance(dim, int) and dim > 0:
-        return dim
-    return 0 if dim == source_dim else -1
 
 
 def expand_target(node: Node) -> Shape | None:
@@ -87,7 +75,7 @@ def constant_slice_bounds(node: Node) -> Patch | None:
         return None
     shape, dtype = known_shape(node.input()), node.input(1).dtype
     try:
-        parts = axis_slices(node, len(shape))
+        parts = axis_slices(node)
     except Refusal:
         return None
     if not all(isinstance(part.step, int) and part.step > 0 for part in parts):

@@ -5,11 +5,11 @@ have put the two sizes side by side.
 """
 
 from optimizer.graph import Node, Shape
+from optimizer.ops.arguments import positive_axes
 from optimizer.ops.traits import POOLS
 from optimizer.rewrite import Patch, rule
 from optimizer.runtime.onnxruntime.traps import STATES_SIZE
 from optimizer.shapes.declared import ask_onnx
-from passes.simplify.facts import positive_axes
 
 
 @rule(*POOLS, "ConvTranspose", "Resize", "Squeeze", "Upsample")

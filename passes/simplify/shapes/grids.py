@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from optimizer.graph import Dim, Graph, Node, Shape, Value
+from optimizer.ops.arguments import OPEN_ENDS
 from optimizer.ops.floors import ordered
-from optimizer.ops.standard.indexing import OPEN_ENDS
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Patch, Refusal, graph_rule, require
 from passes.simplify.chains.reshapes import reshape_to

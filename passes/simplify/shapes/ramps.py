@@ -8,8 +8,8 @@ from onnx import TensorProto
 
 from optimizer.graph import Array, Dim, Node, Shape, Value
 from optimizer.graph.operands import known_shape
+from optimizer.ops.arguments import axis_slices
 from optimizer.ops.elements import elements
-from optimizer.ops.standard.indexing import axis_slices
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Refusal
 
@@ -103,7 +103,7 @@ class RampReader:
 
     def _sliced(self, node: Node) -> Ramp:
         offset, steps = self.read(node.input())
-        for part in axis_slices(node, len(steps)):
+        for part in axis_slices(node):
             if not isinstance(part.start, int) or part.start < 0 or part.step != 1:
                 raise NoRamp
             offset += steps[part.axis] * part.start

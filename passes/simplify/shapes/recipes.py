@@ -15,6 +15,7 @@ from optimizer.graph.dims import Atom, Expr, bounds, from_atom, polynomial
 from optimizer.graph.schemas import accepts_dtype
 from optimizer.ops.analyses.quantization import is_inside_unit
 from optimizer.ops.floors import ordered
+from optimizer.ops.traits import MEASURES
 from optimizer.runtime.onnxruntime.traps import has_disputed_size
 
 _MAX_COST = 40
@@ -49,7 +50,7 @@ class Recipe:
 
     @property
     def measured_inner_tensor(self) -> Value | None:
-        source = self.inputs[0] if self.op in ("Shape", "Size") else None
+        source = self.inputs[0] if self.op in MEASURES else None
         return source if isinstance(source, Value) and source.producer is not None else None
 
 
@@ -236,7 +237,7 @@ def can_be_measured(value: Value) -> bool:
 
 def run_only_for_shape(value: Value) -> list[Node]:
     """The last few of the nodes that run for nothing but the shape of this value."""
-    if not all(reader.op in ("Shape", "Size") and reader.graph is value.graph for reader, _ in value.uses):
+    if not all(reader.op in MEASURES and reader.graph is value.graph for reader, _ in value.uses):
         return []
     nodes: list[Node] = []
     pending = [value]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from optimizer.graph import Graph, Node, Shape, Value
+from optimizer.ops.traits import MEASURES
 from optimizer.rewrite import Context, Patch, graph_rule
 from optimizer.shapes.values import DATA_OPS
 from passes.simplify.shapes.recipes import (
@@ -27,9 +28,7 @@ def _computes_sizes(node: Node) -> bool:
     """Whether the node's result follows from shapes and from integers that are followed."""
     if node.op not in DATA_OPS or len(node.outputs) != 1 or key_of(node.output) is None or node.mark is not None:
         return False
-    return node.op in ("Shape", "Size") or all(
-        value.const is not None or value.data is not None for value in node.reads()
-    )
+    return node.op in MEASURES or all(value.const is not None or value.data is not None for value in node.reads())
 
 
 @graph_rule
@@ -52,13 +51,13 @@ def share_equal_sizes(graph: Graph, context: Context[Any]) -> Iterator[Patch]:
 @graph_rule
 def measure_earliest_tensor(graph: Graph, context: Context[Any]) -> Iterator[Patch]:
     """Shape(f(x)) = Shape(x), where f keeps the shape."""
-    if not any(node.op in ("Shape", "Size") for node in graph.members):
+    if not any(node.op in MEASURES for node in graph.members):
         return
     first: dict[Shape | None, Value] = {}
     for value in filter(can_be_measured, _values_at_entry(graph)):
         first.setdefault(value.shape, value)
     for node in graph.nodes:
-        if node.op in ("Shape", "Size") and node.alive and node.input().shape is not None:
+        if node.op in MEASURES and node.alive and node.input().shape is not None:
             source = first.get(node.input().shape, node.input())
             is_there = source.producer is None or source.producer.alive
             if source is not node.input() and node.input().producer is not None and is_there:

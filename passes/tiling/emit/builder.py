@@ -1,28 +1,20 @@
 """Making the many small nodes of a tiled graph, with short names and shared constants."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Node, Tensor, Value
 from optimizer.graph.operands import MOVED_ATTRIBUTES, fixed_shape
+from optimizer.ops.cuts import Rows
 from optimizer.rewrite import Patch
 
 _GATED_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT8, TensorProto.UINT8)
 
 
-class Rows(NamedTuple):
-    start: int
-    stop: int
-
-    @property
-    def length(self) -> int:
-        return self.stop - self.start
-
-
-class Builder:
+class TileBuilder:
     def __init__(self, patch: Patch) -> None:
         self.patch = patch
         self.opset = patch.graph.model.opset

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from optimizer.graph import Graph, Node, Value
 from optimizer.graph.operands import fixed_shape
 from optimizer.ops.analyses.rounding import is_read_by_step, rounding_step_after
+from optimizer.ops.cuts import Carry, Rows, Tile
 from optimizer.rewrite import ANY_FEATURE, QUANTIZED_UNITS, Patch, require
 from optimizer.rewrite.patch import Part
-from passes.tiling.cut import Carry, Tile
-from passes.tiling.emit.builder import Builder, Rows
+from passes.tiling.emit.builder import TileBuilder
 from passes.tiling.emit.pieces import Pieces, PlanePieces
 from passes.tiling.sections.section import Section
 from passes.tiling.sections.steps import Step, asked_of, plan_steps
@@ -42,7 +42,7 @@ def tile_graph(graph: Graph, tilings: Sequence[Tiling], gates: bool) -> Patch:
 class _Emitter:
     def __init__(self, graph: Graph, gates: bool) -> None:
         self._patch = Patch(graph).allow(ANY_FEATURE, QUANTIZED_UNITS)  # `cuts_of` has vetted each node
-        self._builder = Builder(self._patch)
+        self._builder = TileBuilder(self._patch)
         self._gates = gates
         self._order: list[Node] = []
         self._placed = 0

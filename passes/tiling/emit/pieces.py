@@ -7,13 +7,14 @@ from itertools import pairwise
 
 from optimizer.graph import Value
 from optimizer.graph.operands import fixed_shape
-from passes.tiling.emit.builder import Builder, Rows
+from optimizer.ops.cuts import Rows
+from passes.tiling.emit.builder import TileBuilder
 
 
 class Pieces:
     """Pieces are divided by Split, never by Slice: a Slice that a runtime puts off would keep the whole piece alive."""
 
-    def __init__(self, builder: Builder, axis: int) -> None:
+    def __init__(self, builder: TileBuilder, axis: int) -> None:
         self.axis = axis
         self.wanted_bounds: Sequence[int] = ()
         """The rows at which readers will begin or end, in order."""
@@ -59,7 +60,7 @@ class Pieces:
 class PlanePieces(Pieces):
     """A graph output. Its rows are not contiguous, but those of one plane are, so a planner can put them in place."""
 
-    def __init__(self, builder: Builder, axis: int, output: Value) -> None:
+    def __init__(self, builder: TileBuilder, axis: int, output: Value) -> None:
         super().__init__(builder, axis)
         self._shape = fixed_shape(output)
         self._planes: list[list[Value]] = [[] for _ in range(math.prod(self._shape[:axis]))]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from optimizer.graph import Node
 from optimizer.graph.operands import fixed_shape
-from passes.tiling.cut import Cut
+from optimizer.ops.cuts import Cut
 from passes.tiling.emit.patch import Tiling
 from passes.tiling.search.candidate import Candidate, InPieces
 from passes.tiling.sections.section import sections_ending_at

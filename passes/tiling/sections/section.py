@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import fixed_shape
-from passes.tiling.cut import Cut, Grid, Reach
+from optimizer.ops.cuts import Cut, Grid, Reach
 from passes.tiling.sections.timeline import Timeline
 
 MAX_HOISTED = 48

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import fixed_shape
-from passes.tiling.emit.builder import Rows
+from optimizer.ops.cuts import Rows
 from passes.tiling.sections.section import Section
 
 Step: TypeAlias = dict[Node, Rows]

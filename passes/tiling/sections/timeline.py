@@ -9,10 +9,10 @@ from optimizer.memory.layout import compact_size
 from optimizer.memory.lifetimes import why_unplanned
 from optimizer.memory.policies.cpu import can_run_in_place
 from optimizer.ops.cost import node_macs
+from optimizer.ops.cuts import Cut
 from optimizer.ops.traits import RESHAPES
 from optimizer.targets import Target
-from passes.tiling.cut import Cut
-from passes.tiling.cuts import cuts_of
+from passes.tiling.sections.cuts import cuts_of
 
 _MAX_PLANES = 32
 

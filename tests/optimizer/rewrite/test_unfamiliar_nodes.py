@@ -10,7 +10,7 @@ from optimizer.memory.edges import edges_of
 from optimizer.ops import features
 from optimizer.ops.reviewed import REVIEWED_OPSET
 from optimizer.rewrite import Pass, Patch, rule
-from passes.tiling.cuts import cuts_of
+from passes.tiling.sections.cuts import cuts_of
 from tests.harness import assert_equivalent, check, check_refused, parse, rewrite
 from tests.passes.simplify.cases import graph
 

@@ -5,7 +5,7 @@ import pytest
 
 from optimizer import optimize
 from optimizer.errors import MismatchError
-from passes.tiling.emit.builder import Builder
+from passes.tiling.emit.builder import TileBuilder
 from tests.harness import parse, run
 
 STEP = 0.05
@@ -25,13 +25,13 @@ def on_a_grid(tail):
 
 
 def scale_in_tiles(monkeypatch, op, factor):
-    copy = Builder.copy
+    copy = TileBuilder.copy
 
     def scaled(self, node, *arguments, **attributes):
         results = copy(self, node, *arguments, **attributes)
         return [self.op("Mul", results[0], self.scalar(factor, results[0].dtype))] if node.op == op else results
 
-    monkeypatch.setattr(Builder, "copy", scaled)
+    monkeypatch.setattr(TileBuilder, "copy", scaled)
 
 
 @pytest.mark.parametrize("tail", TAILS)

@@ -134,7 +134,7 @@ def test_no_ops_go_from_subgraphs():
 
 @pytest.mark.parametrize(
     ("inputs", "axes", "reason"),
-    [("float[] x", "-1, 0", "unknown rank"), (X, "0, 4", "out of range"), (X, "3, -1", "malformed")],
+    [("float[] x", "-1, 0", "unknown rank"), (X, "0, 4", "has no axis 4"), (X, "3, -1", "malformed")],
 )
 def test_slices_that_cannot_be_read(inputs, axes, reason):
     bounds = f"int64[2] s = {{0, 0}}, int64[2] e = {{{END}, {END}}}, int64[2] a = {{{axes}}}"

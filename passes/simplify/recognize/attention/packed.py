@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from optimizer.graph import Node, Value
-from passes.simplify.cuts import piece_of
-from passes.simplify.facts import axis_of
+from optimizer.ops.arguments import axis_of
+from passes.simplify.pieces import piece_of
 from passes.simplify.recognize.layouts import HEADS, Index, Layout, View, make_layout, origins
 
 _PART = Index("p", 3)

@@ -1,13 +1,34 @@
 """What it takes to compute a range of one axis of a node's result. Indices of that axis are called rows."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from optimizer.graph import Node, Value
-from passes.tiling.emit.builder import Builder, Rows
+from optimizer.graph.operands import fixed_shape
 
 Direction: TypeAlias = Literal["rows", "channels"]
+
+
+class Rows(NamedTuple):
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+class Builder(Protocol):
+    """What makes the nodes of a tile."""
+
+    def op(self, op: str, *inputs: Value, **attributes: Any) -> Value: ...
+    def copy(self, node: Node, inputs: Sequence[Value | None], **attributes: Any) -> list[Value]: ...
+    def integers(self, items: Sequence[int]) -> Value: ...
+    def scalar(self, number: float, dtype: int) -> Value: ...
+    def slice(self, value: Value, axis: int, rows: Rows) -> Value: ...
+    def split(self, value: Value, axis: int, sizes: list[int]) -> list[Value]: ...
+    def pad(self, value: Value, axis: int, before: int, after: int) -> Value: ...
+    def reshape(self, value: Value, shape: list[int]) -> Value: ...
 
 
 class Reach(NamedTuple):
@@ -40,7 +61,6 @@ class Reach(NamedTuple):
         return Rows(start, max(min(self.stop(wanted.stop), size), self.least))
 
 
-@dataclass
 class Carry:
     """What a node's tiles pass on to each other."""
 
@@ -63,6 +83,10 @@ class Tile(NamedTuple):
     def copy(self, **attributes: object) -> list[Value]:
         return self.builder.copy(self.node, self.inputs, **attributes)
 
+    def cropped(self, result: Value, axis: int, first_row: int) -> list[Value]:
+        """The tile's rows of a result that begins at `first_row`."""
+        return [self.builder.slice(result, axis, Rows(self.rows.start - first_row, self.rows.stop - first_row))]
+
 
 class Grid(NamedTuple):
     """The rows at which a tile should end: offset + n * step."""
@@ -84,7 +108,25 @@ class Cut(NamedTuple):
     """None for ops that treat all axes alike."""
     grid: Grid = Grid()
     combine: str = "Add"
+    keeps_op: bool = True
+    """Whether a tile is a copy of the node with its inputs in place, which holds for an op that is only like it too."""
 
     @property
     def carries(self) -> bool:
         return any(reach.once for reach in self.inputs.values())
+
+
+def aligned(node: Node, axis: int, positions: Iterable[int], direction: Direction | None = None) -> Cut:
+    """Cut those of these inputs that, aligned with the result at their last axes, do not broadcast along `axis`."""
+    shape, inputs = fixed_shape(node.output), {}
+    for position in positions:
+        if (value := node.optional_input(position)) is not None:
+            own = len(fixed_shape(value)) - len(shape) + axis
+            if own >= 0 and fixed_shape(value)[own] > 1:
+                inputs[position] = Reach(own)
+    return Cut(axis, shape[axis], inputs, direction=direction)
+
+
+def along(node: Node, axis: int, source: int | None = None) -> Cut:
+    """Cut the first input alone: on the same axis, or on `source`."""
+    return Cut(axis, fixed_shape(node.output)[axis], {0: Reach(axis if source is None else source)})

@@ -1,4 +1,4 @@
-"""What applying a patch would do, worked out before anything changes."""
+"""What a change to a graph would do, worked out before anything changes."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from optimizer.graph import Model
 from optimizer.graph.ir import Node, Value
-from optimizer.rewrite.patch import Patch
+from optimizer.ops.traits import MEASURES
 
-MEASURES = ("Shape", "Size")
 _MOST_SURVIVORS = 64  # more than any pattern has; keeps a pass linear where a patch drops an operand
 
 
@@ -21,7 +21,7 @@ class Redirection(NamedTuple):
 
 @dataclass
 class Effect:
-    patch: Patch
+    model: Model
     redirections: list[Redirection]
     added: list[Node]
     unused: list[Node | Value]
