@@ -14,10 +14,9 @@ from benchmarks.budget_runtime import measure_costs
 from benchmarks.measure import MIB, print_table
 from optimizer import optimize
 from optimizer.io.load import load_model
-from optimizer.pipeline import build_pipeline
+from optimizer.pipeline import build_pipeline, load_target
 from optimizer.rewrite.driver import Rewriter
 from optimizer.runtime.child import Runtime
-from optimizer.targets import load_target
 
 _IMAGE = "1x3x1024x1024"
 _CASES = {
@@ -49,8 +48,8 @@ class Variant(NamedTuple):
 def write_variant(source: Path | ModelProto, path: Path, **settings: Any) -> Variant:
     result = optimize(source, plan=True, **settings)
     result.save(path)
-    assert result.memory_plan is not None
-    return Variant(path, result.report, result.memory_plan.peak_bytes)
+    assert result.plan is not None
+    return Variant(path, result.report, result.plan["peak_bytes"])
 
 
 def budget_for(untiled: Variant, factor: int) -> str:

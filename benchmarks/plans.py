@@ -16,12 +16,14 @@ from optimizer.graph import Model
 from optimizer.graph.proto.write import model_to_skeleton
 from optimizer.io.load import build_model, load, load_model
 from optimizer.memory.allocator import allocate
-from optimizer.memory.plan import Plan, plan_memory
+from optimizer.memory.plan import Plan
+from optimizer.memory.plan_file import plan_to_json
+from optimizer.memory.planner import plan_memory
 from optimizer.ops.traits import RESHAPES
-from optimizer.pipeline import build_pipeline
+from optimizer.pipeline import build_pipeline, load_target
 from optimizer.rewrite.driver import Rewriter
 from optimizer.runtime.child import Runtime
-from optimizer.targets import BUILT_IN, Target, load_target
+from optimizer.targets import BUILT_IN, Target
 from optimizer.verify.plans.execute import verify_plan
 
 
@@ -153,7 +155,7 @@ def speed(nodes: int) -> None:
     model = load_model(branching_blocks(nodes // 10))
     for target in map(load_target, BUILT_IN):
         started = time.process_time()
-        plan_memory(model, target).to_json()
+        plan_to_json(plan_memory(model, target))
         click.echo(f"{target.name:<8}{model.count_nodes()} nodes{time.process_time() - started:>7.2f} CPU s")
 
 

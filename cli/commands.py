@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
-from cli import options
-from cli.terminal import progress, show, show_error, show_verbatim
 from optimizer.errors import LimitError, OptError
+
+from . import options
+from .terminal import progress, show, show_error, show_verbatim
 
 
 @click.command()
@@ -30,17 +31,18 @@ def compare(
     from optimizer.runtime.launch import prestart
 
     prestart()
-    from cli.paths import command_inputs
-    from cli.reports import ReportFiles
-    from cli.summary import show_comparison
     from optimizer import api
+
+    from .paths import command_inputs
+    from .reports import ReportFiles
+    from .summary import show_comparison
 
     with ExitStack() as resources:
         settings["command_inputs"] = command_inputs([first, second], settings, reports)
         files = ReportFiles(reports, resources)
         try:
             with progress("comparing", not quiet) as on_progress:
-                report = api.compare(first, second, progress=on_progress, **settings).report
+                report = api.compare_with(first, second, {**settings, "progress": on_progress}).report
         except OptError as error:
             assert error.report is not None
             report = error.report
@@ -63,8 +65,9 @@ def inspect(model: str, strict: bool, as_json: bool, **settings: Any) -> None:
     """Show a model's interface, ops, size, MACs, peak activation memory, and the target limits that it breaks."""
     import json
 
-    from cli.summary import show_inspection
     from optimizer import api
+
+    from .summary import show_inspection
 
     facts = api.inspect(model, **settings)
     if as_json:
@@ -93,10 +96,11 @@ def plan(model: str, output: str | None, explain: bool, quiet: bool, **settings:
         from optimizer.runtime.launch import prestart
 
         prestart()
-    from cli.paths import command_inputs
-    from cli.summary import memory_lines
     from optimizer.api import plan_with_facts
     from optimizer.settings import Settings
+
+    from .paths import command_inputs
+    from .summary import memory_lines
 
     output = output or f"{model.removesuffix('.onnx')}.plan.json"
     settings["command_inputs"] = command_inputs([model], settings)
@@ -115,7 +119,7 @@ def plan(model: str, output: str | None, explain: bool, quiet: bool, **settings:
 @click.option("--markdown", is_flag=True, help="Print the whole reference as Markdown.")
 def passes(name: str | None, markdown: bool) -> None:
     """List the passes, or explain one: its origin, options, rules, and a before and after."""
-    from cli import reference
+    from . import reference
 
     if markdown:
         show_verbatim(reference.markdown_reference())

@@ -21,8 +21,9 @@ def apply_config(context: click.Context, parameter: click.Parameter, given: str 
     context.meta[CONFIG_PATH] = path
     if path is None or not (table := _read_table(path, explicit=bool(given))):
         return
-    from cli.optimize import optimize
-
+    root = context.find_root().command
+    optimize = root.resolve_command(context, [""])[1] if isinstance(root, click.Group) else root
+    assert optimize is not None
     options = {
         _key(spelling): (option, spelling in option.secondary_opts)
         for option in optimize.params

@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 import click
 from click.shell_completion import CompletionItem
 
-from cli.commands import compare, inspect, passes, plan
-from cli.optimize import optimize
-from cli.terminal import show_error
 from optimizer.errors import explained
+
+from .commands import compare, inspect, passes, plan
+from .optimize import optimize
+from .terminal import show_error
 
 
 class _Context(click.Context):

@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
-from cli import options
-from cli.terminal import progress, show, show_error
 from optimizer.errors import OptError, UsageError, unknown_name
+
+from . import options
+from .terminal import progress, show, show_error
 
 WOULD_CHANGE = 5
 _BY_SEVERITY = (0, WOULD_CHANGE, 4, 3, 2, 1)
@@ -82,10 +83,11 @@ def optimize(
         from optimizer.runtime.launch import prestart
 
         prestart()
-    from cli.paths import command_inputs, plan_outputs
-    from cli.reports import ReportFiles
-    from cli.summary import show_batch, show_outcome
     from optimizer.report import blank_report, failed
+
+    from .paths import command_inputs, plan_outputs
+    from .reports import ReportFiles
+    from .summary import show_batch, show_outcome
 
     with ExitStack() as resources:
         settings["command_inputs"] = inputs = command_inputs(models, settings, reports)
@@ -133,7 +135,7 @@ def _run(model: str, settings: dict[str, Any], timeline: bool) -> dict[str, Any]
     from optimizer import api
 
     try:
-        return api.optimize(model, **settings, timeline=timeline).report
+        return api.optimize_with(model, {**settings, "timeline": timeline}).report
     except OptError as error:
         assert error.report is not None
         return error.report

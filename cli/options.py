@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from cli.config import apply_config
+from .config import apply_config
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
-from cli.config import CONFIG_PATH
 from optimizer.collisions import inputs_of, refuse_collisions
 from optimizer.errors import UsageError
 from optimizer.io.inputs import Inputs, entry
 from optimizer.io.load import data_files_named_by
 from optimizer.settings import Settings
+
+from .config import CONFIG_PATH
 
 
 def command_inputs(models: Sequence[str], settings: Mapping[str, Any], reports: Sequence[str] = ()) -> Inputs:

@@ -4,12 +4,14 @@ import dataclasses
 import textwrap
 from typing import NamedTuple
 
-from cli.terminal import show, show_table
 from optimizer.errors import UsageError
+from optimizer.pipeline import load_target
 from optimizer.rewrite import Pass
 from optimizer.rewrite.options import normalized_name
 from optimizer.rewrite.registry import all_passes, find_pass
-from optimizer.targets import BUILT_IN, load_target
+from optimizer.targets import BUILT_IN
+
+from .terminal import show, show_table
 
 
 class OptionRow(NamedTuple):
@@ -42,7 +44,7 @@ def show_pass(name: str) -> None:
 
 
 def markdown_reference() -> str:
-    from cli.render import render
+    from .render import render
 
     return render("passes.md", passes=all_passes(), runs_in=runs_in, option_rows=option_rows)
 

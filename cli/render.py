@@ -6,9 +6,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from cli import charts, figures
-from cli.terminal import printable
 from optimizer.units import format_size
+
+from . import charts, figures
+from .terminal import printable
 
 _PLAIN_WORD = re.compile(
     r"(?!.*www\.)([^\W_]|(?<=[^\W_])_(?=[^\W_])|[-+.,;'()/%=?\N{RIGHTWARDS ARROW}])*:?", re.IGNORECASE
@@ -18,7 +19,7 @@ _PLAIN_WORD = re.compile(
 def render(template: str, **variables: Any) -> str:
     is_html = template.endswith(".html")
     environment = Environment(
-        loader=PackageLoader("cli"),
+        loader=PackageLoader(__package__),
         autoescape=is_html,
         finalize=_visible if is_html else _markdown_text,
         undefined=StrictUndefined,

@@ -5,10 +5,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from cli.terminal import show
 from optimizer.errors import UsageError
 from optimizer.io.staging import Staging
 from optimizer.report import FORMAT, Report
+
+from .terminal import show
 
 _KINDS = {".json": "json", ".md": "md", ".markdown": "md", ".html": "html", ".htm": "html"}
 
@@ -40,7 +41,7 @@ class ReportFiles:
             if kind == "json":
                 file.write_json(document)
             else:
-                from cli.render import render
+                from .render import render
 
                 file.write_text(render(f"report.{kind}", **variables))
             file.commit()

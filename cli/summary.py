@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cli.figures import before_and_after, file_notes, format_error, measure, status, transition
-from cli.terminal import show, show_table
 from optimizer.report import Report
 from optimizer.units import format_size
+
+from .figures import before_and_after, file_notes, format_error, measure, status, transition
+from .terminal import show, show_table
 
 _MOST_LINES = 8
 """Of one kind, without --explain."""

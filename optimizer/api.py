@@ -1,26 +1,29 @@
-"""The public functions. Each takes a path or a ModelProto, and keywords that mirror the command's options."""
+"""The public functions. Their keywords mirror the command's options."""
 
 from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, Unpack
 
 from optimizer import report as facts
 from optimizer.collisions import inputs_of, refuse_collisions
 from optimizer.errors import VERDICT_ERRORS, InconclusiveError, OptError, explained
-from optimizer.io.load import ModelSource, load
+from optimizer.io.load import ModelSource
 from optimizer.io.staging import Staging
 from optimizer.job import Job, execute_plan
+from optimizer.keywords import CompareKeywords, InspectKeywords, OptimizeKeywords, PlanKeywords
+from optimizer.pipeline import load_target
 from optimizer.prepare import build_checked, check_shapes, edit_both, edit_interface, with_declared_state
-from optimizer.result import Result
+from optimizer.result import Result, load_any
 from optimizer.rewrite import Pass
 from optimizer.runtime.child import Runtime
 from optimizer.settings import Settings, refuse_model_name
-from optimizer.targets import load_target
+
+AnyModel: TypeAlias = ModelSource | Result
 
 
 class Comparison(NamedTuple):
@@ -38,25 +41,38 @@ class Comparison(NamedTuple):
         return self.equivalent
 
 
-def optimize(model: ModelSource, passes: Sequence[str | Pass] | str | None = None, **settings: Any) -> Result:
-    """Run `passes`, or the target's pipeline, and verify the result. See `Settings` for the keywords.
+def optimize(
+    model: AnyModel, passes: Sequence[str | Pass] | str | Pass | None = None, **settings: Unpack[OptimizeKeywords]
+) -> Result:
+    """Run `passes`, or the target's pipeline, and verify the result.
 
     Raises an `OptError` whose `exit_code` is the command's and whose `report` says how far the job got.
     """
+    return optimize_with(model, {"passes": passes, **settings}, ["passes", *OptimizeKeywords.__annotations__])
+
+
+def optimize_with(model: AnyModel, keywords: Mapping[str, Any], honoured: Collection[str] | None = None) -> Result:
+    """The command has a few more keywords than the API."""
     report = facts.blank_report(_name(model))
     with _attaching(report), _collector_paused(), ExitStack() as resources:
-        return Job(Settings.from_keywords({"passes": passes, **settings}), report, resources).run(model)
+        return Job(Settings.from_keywords(keywords, honoured), report, resources).run(model)
 
 
-def compare(first: ModelSource, second: ModelSource, **settings: Any) -> Comparison:
+def compare(first: AnyModel, second: AnyModel, **settings: Unpack[CompareKeywords]) -> Comparison:
     """Whether two models have the same interface and compute the same. Raises only if it cannot start."""
+    return compare_with(first, second, settings, CompareKeywords.__annotations__)
+
+
+def compare_with(
+    first: AnyModel, second: AnyModel, keywords: Mapping[str, Any], honoured: Collection[str] | None = None
+) -> Comparison:
     from optimizer.verify import Verification
     from optimizer.verify.compare import compare_models
 
     report = facts.blank_comparison([_name(first), _name(second)])
     with _attaching(report):
-        parsed = Settings.from_keywords(settings)
-        one, other = load(first), load(second)
+        parsed = Settings.from_keywords(keywords, honoured)
+        one, other = load_any(first), load_any(second)
         refuse_collisions(inputs_of(parsed, one, other), [], [("the failing inputs", parsed.failing_inputs)])
         with one.unchanged(), other.unchanged():
             try:
@@ -71,10 +87,10 @@ def compare(first: ModelSource, second: ModelSource, **settings: Any) -> Compari
     return Comparison(verification.verdict, verification.message, report)
 
 
-def inspect(model: ModelSource, **settings: Any) -> facts.Report:
+def inspect(model: AnyModel, **settings: Unpack[InspectKeywords]) -> facts.Report:
     """A model's interface, ops, size, MACs, peak activation memory, and the limits of the target that it breaks."""
-    parsed = Settings.from_keywords(settings)
-    target, loaded = load_target(parsed.target), load(model)
+    parsed = Settings.from_keywords(settings, InspectKeywords.__annotations__)
+    target, loaded = load_target(parsed.target), load_any(model)
     skeleton, shapes = edit_interface(loaded.skeleton, parsed)
     ir = build_checked(skeleton, parsed)
     check_shapes(shapes, parsed._replace(verify=False))
@@ -94,15 +110,16 @@ def inspect(model: ModelSource, **settings: Any) -> facts.Report:
     }
 
 
-def plan(model: ModelSource, **settings: Any) -> dict[str, Any]:
+def plan(model: AnyModel, **settings: Unpack[PlanKeywords]) -> dict[str, Any]:
     """The memory plan of a model as it is, executed against onnxruntime unless `verify` is False."""
-    return plan_with_facts(model, Settings.from_keywords(settings))[0]
+    return plan_with_facts(model, Settings.from_keywords(settings, PlanKeywords.__annotations__))[0]
 
 
-def plan_with_facts(model: ModelSource, settings: Settings) -> tuple[dict[str, Any], facts.Report]:
-    from optimizer.memory.plan import plan_memory
+def plan_with_facts(model: AnyModel, settings: Settings) -> tuple[dict[str, Any], facts.Report]:
+    from optimizer.memory.plan_file import plan_to_json
+    from optimizer.memory.planner import plan_memory
 
-    target, loaded = load_target(settings.target), load(model)
+    target, loaded = load_target(settings.target), load_any(model)
     with ExitStack() as resources:
         staging = None
         if settings.output is not None:
@@ -117,11 +134,11 @@ def plan_with_facts(model: ModelSource, settings: Settings) -> tuple[dict[str, A
         if settings.verify:
             from optimizer.verify import Verifier
 
-            verification = settings.for_verification(skeleton.proto.graph)
-            verifier = resources.enter_context(Verifier(skeleton, ir, verification, settings.progress))
-            with loaded.unchanged():
-                execute_plan(planned, ir, verifier, resources.enter_context(Runtime()))
-        content = planned.to_json()
+            verification = settings.for_verification(skeleton.proto.graph, target.runtime)
+            verifier = Verifier(skeleton, ir, verification, settings.progress)
+            with loaded.unchanged(), verifier, Runtime(target.runtime) as runtime:
+                execute_plan(planned, ir, verifier, runtime)
+        content = plan_to_json(planned)
         if staging:
             staging.write_json(content)
             staging.commit()
@@ -131,7 +148,7 @@ def plan_with_facts(model: ModelSource, settings: Settings) -> tuple[dict[str, A
     }
 
 
-def _name(model: ModelSource) -> str | None:
+def _name(model: AnyModel) -> str | None:
     return os.fspath(model) if isinstance(model, str | os.PathLike) else None
 
 

@@ -1,31 +1,33 @@
-"""One model's way through the tool: load, edit, rewrite, plan, write aside, verify, rename."""
+"""One model's way through the tool: load, edit, exact passes, verify, lossy passes, measure, write."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from onnx import defs
 
 from optimizer import report as facts
 from optimizer.collisions import inputs_of, refuse_collisions
-from optimizer.errors import VERDICT_ERRORS, InconclusiveError, LimitError, MismatchError, ModelError
+from optimizer.errors import VERDICT_ERRORS, InconclusiveError, LimitError, MismatchError, ModelError, UsageError
 from optimizer.graph import Model
 from optimizer.graph.proto.write import Skeleton, model_to_skeleton
 from optimizer.io.load import Loaded, ModelSource, build_model, load
 from optimizer.io.staging import Staging
 from optimizer.io.write import ModelStaging, stored_size
-from optimizer.pipeline import build_pipeline, make_step
+from optimizer.ops.registry import LOAD_FAILURES
+from optimizer.pipeline import Pipeline, build_pipeline, load_target, make_step
 from optimizer.prepare import build_checked, check_shapes, edit_interface, with_declared_state
-from optimizer.result import Result
+from optimizer.result import Result, load_any
 from optimizer.rewrite import Pass
 from optimizer.rewrite.driver import Rewriter, Step
 from optimizer.rewrite.registry import check_skipped, find_pass
 from optimizer.runtime.child import Runtime
+from optimizer.runtime.onnxruntime.kernels import require_kernel_at
 from optimizer.settings import Settings
 from optimizer.shapes import find_contradiction
-from optimizer.targets import load_target
 from optimizer.units import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ class Job:
     """Fills in `report` as it goes, so that a failure leaves what was known by then."""
 
     def __init__(self, settings: Settings, report: facts.Report, resources: ExitStack) -> None:
-        self._settings = settings
+        self._settings = self._verification = settings
         self._report = report
         self._resources = resources
         self._progress = settings.progress or (lambda _: None)
@@ -48,23 +50,31 @@ class Job:
         self._skip = check_skipped(settings.skip, [each for each in settings.passes or () if isinstance(each, Pass)])
         self._budget = None if settings.memory_budget is None else str(settings.memory_budget).strip().lower()
         self._budget_bytes = parse_size(str(settings.memory_budget)) if self._budget not in (None, "min") else None
-        self._runtime = resources.enter_context(Runtime())
+        self._children = resources.enter_context(ExitStack())
+        self._runtime = self._children.enter_context(Runtime(self._target.runtime))
+        self._steps: list[Step] = []
+        self._rewriters: list[Rewriter] = []
+        lossy = [step.definition.name for step in self._pipeline.lossy] if self._pipeline else []
+        if set(lossy) - self._skip and settings.verify and settings.rtol is settings.atol is None:
+            raise UsageError(f"the pass {lossy[0]} is lossy; say how far the outputs may move with --rtol or --atol")
         report["target"] = self._target.name
 
-    def run(self, source: ModelSource) -> Result:
+    def run(self, source: ModelSource | Result) -> Result:
         self._progress("loading")
-        loaded = load(source)
+        loaded = load_any(source)
         model_file, plan_file = self._stage(loaded)
         with loaded.unchanged():
             skeleton, plan = self._optimize(loaded, model_file)
-        if plan and plan_file:
-            plan_file.write_json(plan.to_json())
+        self._children.close()  # they map the files that are about to be renamed, which Windows does not allow
+        content = _plan_content(plan) if plan else None
+        if content and plan_file:
+            plan_file.write_json(content)
         with plan_file.committed_unless_failing() if plan_file else nullcontext():
             if model_file:  # last, so that no failure follows it
                 model_file.commit()
                 self._describe_output(model_file)
         self._report["warnings"] += plan_file.warnings if plan_file else []
-        return Result(self._report, plan, skeleton, loaded, model_file.files if model_file else [])
+        return Result(self._report, content, skeleton, loaded, model_file.files if model_file else [])
 
     def _optimize(self, loaded: Loaded, model_file: ModelStaging | None) -> tuple[Skeleton, Plan | None]:
         settings, report = self._settings, self._report
@@ -74,19 +84,32 @@ class Job:
         # Fixing dynamic sizes asks nothing new of the graph, and verification runs it at them anyway.
         may_wait = shapes and not shapes.opened and all(value.shape is not None for value in model.graph.outputs)
         finding = "" if may_wait else check_shapes(shapes, settings)
+        lossy = [
+            step for step in (self._pipeline.lossy if self._pipeline else ()) if step.definition.name not in self._skip
+        ]
+        if lossy:  # the user's tolerance is for the lossy stage alone
+            self._verification = settings._replace(rtol=None, atol=None)
         verifier = self._start_verifier(reference, model)
         report["before"] = facts.figures(model, loaded.size, self._target)
         edited = reference is not loaded.skeleton and reference.proto != loaded.skeleton.proto
         if settings.opset is not None and settings.opset != model.opset:
             from optimizer.edits.opset import convert_opset
 
-            model, edited = build_model(convert_opset(reference, settings.opset)), True
-
+            model, edited = build_model(convert_opset(reference, settings.opset, require_kernel_at)), True
+        pipeline = self._pipeline or build_pipeline(self._target, None, settings.opset)
+        self._steps = pipeline.steps
         try:
-            rewriter, fitting = self._rewrite(model)
+            with self._rewriting(model) as rewriter:
+                pipeline.run(rewriter)
+                fitting = None if lossy else self._fit_memory(rewriter)
         except MismatchError:  # rules may rely on the model being valid
             (verifier or self._new_verifier(reference, build_model(reference))).refuse_invalid()
             raise
+        if lossy:
+            reference, edited = self._run_lossy(lossy, rewriter, verifier), edited or bool(report["rewrites"])
+            verifier = self._start_verifier(reference, model := build_model(reference))
+            with self._rewriting(model) as rewriter:
+                fitting = self._fit_memory(rewriter)
         skeleton = model_to_skeleton(model)
         plan = self._plan(model)
         report["changed"] = edited or model.changed
@@ -94,7 +117,7 @@ class Job:
         report["after"] = facts.figures(model, size, self._target, plan)
         report["violations"] = facts.describe_violations(model, self._target)
         if settings.timeline:
-            from optimizer.memory.plan import plan_memory
+            from optimizer.memory.planner import plan_memory
 
             is_plannable = report["after"]["peak_activation_bytes_at_least"] is not None
             report["timeline"] = (plan or plan_memory(model, self._target, 0)).timeline() if is_plannable else None
@@ -112,7 +135,8 @@ class Job:
                 check_shapes(shapes, settings)
             if finding and verification.verdict == "passed":
                 verification.message += f"; {finding}"
-            self._accept(verification)
+            if not lossy or verification.verdict != "passed":
+                self._accept(verification)
             if plan and settings.plan:
                 self._execute(plan, model, verifier)
         return skeleton, plan
@@ -146,34 +170,60 @@ class Job:
     def _new_verifier(self, reference: Skeleton, model: Model) -> Verifier:
         from optimizer.verify import Verifier
 
-        settings = self._settings.for_verification(reference.proto.graph)
-        return self._resources.enter_context(Verifier(reference, model, settings, self._settings.progress))
+        settings = self._verification.for_verification(reference.proto.graph, self._target.runtime)
+        return self._children.enter_context(Verifier(reference, model, settings, self._settings.progress))
 
-    def _rewrite(self, model: Model) -> tuple[Rewriter, Step | None]:
-        pipeline = self._pipeline or build_pipeline(self._target, None, self._settings.opset)
-        steps, fitting, skip, warnings = pipeline.steps, None, self._skip, []
+    @contextmanager
+    def _rewriting(self, model: Model) -> Iterator[Rewriter]:
+        """Afterwards the report says what all passes have done so far, even if one has failed."""
+        steps, skip, warnings = self._steps, self._skip, []
         if obstacle := _obstacle_to_rewriting(model):
             skip |= {"fit-memory", *(step.definition.name for step in steps)}
             warnings.append(f"no pass ran: {obstacle}")
-        rewriter = Rewriter(model, self._target, self._runtime, skip, self._settings.progress)
+        self._rewriters.append(Rewriter(model, self._target, self._runtime, skip, self._settings.progress))
         try:
-            pipeline.run(rewriter)
-            if self._budget is not None:
-                fitting = make_step(find_pass("fit-memory"), self._target, {"budget": self._budget})
-                steps.append(fitting)
-                rewriter.settle([fitting])
-                rewriter.refresh_shapes()
+            yield self._rewriters[-1]
         finally:
             self._report["passes"] = facts.describe_passes(steps)
-            self._report["rewrites"] = facts.describe_rewrites(rewriter.log)
+            self._report["rewrites"] = facts.describe_rewrites([x for each in self._rewriters for x in each.log])
             self._report["hints"] = [*dict.fromkeys(note for step in steps for note in step.notes), *facts.hints(steps)]
-            self._report["warnings"] = [*warnings, *rewriter.faults]
-        return rewriter, fitting
+            self._report["warnings"] = [
+                *warnings,
+                *LOAD_FAILURES,
+                *(x for each in self._rewriters for x in each.faults),
+            ]
+
+    def _fit_memory(self, rewriter: Rewriter) -> Step | None:
+        if self._budget is None:
+            return None
+        self._steps.append(fitting := make_step(find_pass("fit-memory"), self._target, {"budget": self._budget}))
+        rewriter.settle([fitting])
+        rewriter.refresh_shapes()
+        return fitting
+
+    def _run_lossy(self, steps: list[Step], done: Rewriter, verifier: Verifier | None) -> Skeleton:
+        """Verify what the exact passes have `done`, run the lossy ones, and measure their result against that."""
+        exact = model_to_skeleton(done.model)
+        if verifier:
+            self._accept(verifier.check(exact, done.model, done.log))
+        with self._rewriting(build_model(exact)) as rewriter:
+            Pipeline([], steps, False, []).run(rewriter)
+        result = model_to_skeleton(rewriter.model)
+        if verifier:
+            from optimizer.verify.compare import compare_models
+            from optimizer.verify.verdict import Coverage
+
+            settings = self._settings.for_verification(exact.proto.graph, self._target.runtime)
+            measured, proof = compare_models(exact, result, settings, self._progress), self._report["verification"]
+            measured.message = f"the exact passes: {proof['message']}; the lossy ones: {measured.message}"
+            measured.coverage = Coverage(**proof["coverage"])
+            self._accept(measured)
+        return result
 
     def _plan(self, model: Model) -> Plan | None:
         if not self._settings.plan and self._budget is None:
             return None
-        from optimizer.memory.plan import plan_memory
+        from optimizer.memory.planner import plan_memory
 
         self._progress("planning memory")
         # The allocator's search can take seconds, so it runs only where its result matters.
@@ -213,6 +263,12 @@ class Job:
         self._progress("executing the memory plan")
         execute_plan(plan, model, verifier, self._runtime)
         self._report["memory"]["executed"] = True
+
+
+def _plan_content(plan: Plan) -> dict[str, Any]:
+    from optimizer.memory.plan_file import plan_to_json
+
+    return plan_to_json(plan)
 
 
 def _obstacle_to_rewriting(model: Model) -> str | None:

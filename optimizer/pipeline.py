@@ -1,13 +1,18 @@
 """Choosing the passes of a job, and running them."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from optimizer.errors import UsageError, unknown_name
 from optimizer.rewrite import Pass
 from optimizer.rewrite.driver import Rewriter, Step
-from optimizer.rewrite.options import build_options, parse_pass_requests
+from optimizer.rewrite.options import build_options, normalized_name, parse_pass_requests
 from optimizer.rewrite.registry import find_pass
+from optimizer.runtime.launch import BACKENDS
 from optimizer.targets import Target
+from optimizer.targets.profile import INHERITED, read_target
+from optimizer.targets.settings import as_table, at_key
 
 
 class Pipeline(NamedTuple):
@@ -17,10 +22,12 @@ class Pipeline(NamedTuple):
     """Steps that follow one after another."""
     repeats: bool
     """Whether all of that is repeated until it changes nothing, so that a second run finds nothing either."""
+    lossy: list[Step]
+    """Steps that are no part of `run`. They follow it, once its result has been verified."""
 
     @property
     def steps(self) -> list[Step]:
-        return [*self.together, *self.in_order]
+        return [*self.together, *self.in_order, *self.lossy]
 
     def run(self, rewriter: Rewriter) -> None:
         for _ in rewriter.rounds():
@@ -32,12 +39,23 @@ class Pipeline(NamedTuple):
         rewriter.refresh_shapes()
 
 
+def load_target(name_or_path: str | os.PathLike[str]) -> Target:
+    """A built-in target, or the profile in a TOML file."""
+    target = read_target(name_or_path, _check_passes)
+    if target.runtime not in BACKENDS:
+        raise UsageError(
+            f"profile '{name_or_path}': key 'runtime': {unknown_name('runtime', target.runtime, BACKENDS)}"
+        )
+    return target
+
+
 def build_pipeline(target: Target, passes: Iterable[str | Pass] | None, opset: int | None = None) -> Pipeline:
     """The passes that were asked for, or the target's if `passes` is None. `opset` is the one asked for, if any."""
-    if passes is None:
-        pipeline = Pipeline(_steps(target.pipeline, target), _steps(target.passes, target), repeats=True)
-    else:
-        pipeline = Pipeline([], _steps(list(passes), target), repeats=False)
+    together = _steps(target.pipeline if passes is None else (), target)
+    in_order = _steps(target.passes if passes is None else list(passes), target)
+    lossy = [step for step in (*together, *in_order) if step.definition.lossy]
+    together, in_order = ([step for step in steps if step not in lossy] for steps in (together, in_order))
+    pipeline = Pipeline(together, in_order, passes is None, lossy)
     for step in pipeline.steps:
         step.is_asked_for = passes is not None or opset is not None or target.name != "cpu"
     return pipeline
@@ -56,3 +74,22 @@ def _steps(passes: Sequence[str | Pass], target: Target) -> list[Step]:
         else:
             steps += [make_step(find_pass(name), target, settings) for name, settings in parse_pass_requests([entry])]
     return steps
+
+
+def _check_passes(settings: dict[str, Any]) -> None:
+    """Check the passes and their options, and spell their names as the registry does."""
+
+    for key in ("pipeline", "passes"):
+        with at_key(key):
+            for name, options in parse_pass_requests(entry for entry in settings.get(key, ()) if entry != INHERITED):
+                build_options(name, find_pass(name).options, options)
+    with at_key("skip"):
+        settings["skip"] = [find_pass(name).name for name in settings.get("skip", ())]
+    by_pass: dict[str, dict[str, object]] = {}
+    for name, options in settings.get("options", {}).items():
+        with at_key(f"options.{name}"):
+            definition = find_pass(name)
+            build_options(definition.name, definition.options, as_table(options))
+        for key, setting in options.items():
+            by_pass.setdefault(definition.name, {})[normalized_name(key)] = setting
+    settings["options"] = by_pass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -19,7 +18,8 @@ from optimizer.shapes.declared import is_fixed
 from optimizer.targets import Target
 
 if TYPE_CHECKING:
-    from optimizer.memory.plan import Peak, Plan
+    from optimizer.memory.plan import Plan
+    from optimizer.memory.planner import Peak
 
 Report: TypeAlias = dict[str, Any]
 
@@ -80,7 +80,7 @@ def figures(model: Model, size: int, target: Target, plan: Plan | None = None) -
 
 
 def _peak(model: Model, target: Target, plan: Plan | None) -> Peak | None:
-    from optimizer.memory.plan import Peak, estimate_peak
+    from optimizer.memory.planner import Peak, estimate_peak
 
     return Peak(plan.peak_bytes, not plan.uncounted) if plan else estimate_peak(model, target)
 
@@ -89,6 +89,7 @@ def describe_passes(steps: Sequence[Step]) -> list[Report]:
     return [
         {
             "name": step.definition.name,
+            "lossy": step.definition.lossy,
             "applied": step.applied,
             "missed": [miss._asdict() for miss in step.missed],
             "figures": step.figures,
@@ -133,13 +134,13 @@ def describe_plan(plan: Plan) -> Report:
 
 
 def hints(steps: Sequence[Step]) -> list[str]:
-    """The flags that would unlock near misses, which say so at the end of their reasons."""
+    """The flags that would unlock near misses."""
     misses = [miss for step in steps for miss in step.missed]
     found = []
-    opsets = [int(match[1]) for miss in misses if (match := re.search(r"pass --opset (\d+)$", miss.reason))]
+    opsets = [miss.opset for miss in misses if miss.opset]
     for opset in sorted(set(opsets))[-2:]:
         found.append(f"--opset {opset} would allow {_rewrites(sum(needed <= opset for needed in opsets))}")
-    if blocked := sum(miss.reason.endswith("--freeze-initializers") for miss in misses):
+    if blocked := sum(miss.flag == "--freeze-initializers" for miss in misses):
         found.append(f"some weights are also graph inputs; --freeze-initializers would allow {_rewrites(blocked)}")
     return found
 

@@ -12,32 +12,29 @@ from optimizer.collisions import inputs_of, refuse_collisions
 from optimizer.errors import ModelError
 from optimizer.graph.blobs import SourceFile
 from optimizer.graph.proto.write import Skeleton
-from optimizer.io.layout import to_model_proto
-from optimizer.io.load import Loaded, load
-from optimizer.io.write import ModelStaging
+from optimizer.io.layout import inline_pieces, join_pieces, to_model_proto
+from optimizer.io.load import Loaded, ModelSource, load
+from optimizer.io.write import ModelStaging, stored_size
 from optimizer.settings import PathLike, Settings
 
 if TYPE_CHECKING:
-    from optimizer.memory.plan import Plan
     from optimizer.report import Report
+
+from dataclasses import replace
 
 
 class Result:
     """An optimized model. Its untouched weights are still in the source's files, or in those that it was written to."""
 
     def __init__(
-        self, report: Report, plan: Plan | None, skeleton: Skeleton, source: Loaded, written: list[SourceFile]
+        self, report: Report, plan: dict[str, Any] | None, skeleton: Skeleton, source: Loaded, written: list[SourceFile]
     ) -> None:
         self.report = report
-        self.memory_plan = plan
+        self.plan = plan
+        """The memory plan as it would be written, if one was asked for."""
         self._skeleton = skeleton
         self._source = source
         self._copies = [written] if written else []
-
-    @property
-    def plan(self) -> dict[str, Any] | None:
-        """The memory plan as it would be written, if one was asked for."""
-        return self.memory_plan.to_json() if self.memory_plan else None
 
     def save(self, path: PathLike) -> None:
         """Write the model atomically, with a data file beside it if it needs one."""
@@ -52,6 +49,10 @@ class Result:
     def to_proto(self) -> ModelProto:
         """The model with all its weights in memory."""
         return to_model_proto((self._intact_copy() or self._intact_content())[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds all the weights, since it may be opened where or when the files are gone."""
+        return _unpickled, (self.report, self.plan, join_pieces(inline_pieces(self._intact_content()[0])))
 
     def _intact_content(self) -> tuple[Skeleton, Loaded]:
         try:
@@ -71,3 +72,15 @@ class Result:
                     file.check_unchanged()
                 return copy.skeleton, copy
         return None
+
+
+def _unpickled(report: Report, plan: dict[str, Any] | None, model: bytes) -> Result:
+    loaded = load(model)
+    return Result(report, plan, loaded.skeleton, loaded, [])
+
+
+def load_any(source: ModelSource | Result) -> Loaded:
+    if not isinstance(source, Result):
+        return load(source)
+    skeleton, holder = source._intact_content()
+    return replace(holder, skeleton=skeleton, size=stored_size(skeleton, holder, "model.onnx"))

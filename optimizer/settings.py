@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -12,6 +12,7 @@ from onnx import GraphProto
 
 from optimizer.edits.shape_syntax import DimSettings, ShapeSettings, parse_shapes
 from optimizer.errors import UsageError, unknown_name
+from optimizer.runtime.launch import DEFAULT_BACKEND
 
 if TYPE_CHECKING:
     from optimizer.graph import Array
@@ -58,11 +59,13 @@ class Settings(NamedTuple):
     """What else is read by the command that the job is a part of, such as the other models of a batch."""
 
     @classmethod
-    def from_keywords(cls, keywords: Mapping[str, Any]) -> Settings:
+    def from_keywords(cls, keywords: Mapping[str, Any], honoured: Collection[str] | None = None) -> Settings:
         """Checks what can be checked without a model. One item may stand for a list of one, None for the default."""
         for key in keywords:
             if key not in cls._fields:
-                raise unknown_name("keyword", key, cls._fields)
+                raise unknown_name("keyword", key, honoured or cls._fields)
+            if honoured and key not in honoured:
+                raise UsageError(f"the keyword '{key}' would have no effect here; choose from {', '.join(honoured)}")
         given: dict[str, Any] = {
             key: _listed(item) if key in _LISTS else item for key, item in keywords.items() if item is not None
         }
@@ -89,19 +92,20 @@ class Settings(NamedTuple):
                 pairs.append((output, input_name))
         return pairs
 
-    def for_verification(self, graph: GraphProto) -> VerifySettings:
+    def for_verification(self, graph: GraphProto, backend: str = DEFAULT_BACKEND) -> VerifySettings:
         import tempfile
 
+        from optimizer.inputs.probes import InputSettings
         from optimizer.verify import VerifySettings
 
         failing = self.failing_inputs or Path(tempfile.gettempdir(), f"opt-failing-inputs-{os.urandom(4).hex()}.npz")
+        shapes = _test_shapes(self.test_shapes, graph) if self.test_shapes else {}
         settings = VerifySettings(
-            input_data=self.input_data,
-            test_shapes=_test_shapes(self.test_shapes, graph) if self.test_shapes else {},
+            inputs=InputSettings(self.input_data, shapes, self.seed),
             rtol=self.rtol,
             atol=self.atol,
-            seed=self.seed,
             custom_op_libraries=[Path(path) for path in self.custom_op_libraries],
+            backend=backend,
             failure_path=Path(failing),
         )
         return settings if self.timeout is None else settings._replace(timeout=self.timeout)

@@ -18,12 +18,11 @@ from optimizer.edits.shape_syntax import parse_dims, parse_shapes
 from optimizer.errors import ModelError, UsageError
 from optimizer.io import wire
 from optimizer.io.layout import to_model_proto
-from optimizer.io.load import build_model, scan_bytes
-from optimizer.pipeline import build_pipeline
+from optimizer.io.load import build_model, load
+from optimizer.pipeline import build_pipeline, load_target
 from optimizer.settings import Settings
-from optimizer.targets import load_target
+from optimizer.testing import parse
 from optimizer.units import parse_size
-from tests.harness import parse
 
 
 def _seed_model():
@@ -100,7 +99,7 @@ def scanner(rng):
     except DecodeError:
         expected = None
     try:
-        skeleton = scan_bytes(data).skeleton
+        skeleton = load(data).skeleton
     except ModelError as error:
         assert expected is None or not isinstance(error.__cause__, DecodeError), error
         return "refused"

@@ -65,7 +65,9 @@ def constant_tensor(value: Value) -> Tensor:
     if value.const is not None:
         return value.const
     if value.is_input and value in value.graph.initializers:
-        raise Refusal(f"'{value.name}' is also a graph input, so a caller may override it; pass --freeze-initializers")
+        raise Refusal(
+            f"'{value.name}' is also a graph input, so a caller may override it", flag="--freeze-initializers"
+        )
     raise Refusal(f"'{value.name}' is not constant")
 
 
@@ -92,7 +94,7 @@ def fixed_shape(value: Value) -> tuple[int, ...]:
     known_shape(value)
     shape = value.static_shape
     if shape is None:
-        raise Refusal(f"the shape of '{value.name}' is dynamic; pass --input-shape or --dim")
+        raise Refusal(f"the shape of '{value.name}' is dynamic", flag="--input-shape")
     return shape
 
 

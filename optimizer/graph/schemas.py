@@ -8,6 +8,9 @@ from onnx import AttributeProto, TensorProto, defs
 from optimizer.graph.attributes import decode_attribute
 from optimizer.graph.blobs import BlobTable
 
+STANDARDIZED = {"LayerNormalization": 17, "ThresholdedRelu": 10}
+"""Ops that onnxruntime had in the standard domain before the standard took them over with the same meaning."""
+
 
 @cache
 def find_schema(op_type: str, opset: int, domain: str = "") -> defs.OpSchema | None:
@@ -31,7 +34,7 @@ def attribute_types(op_type: str, opset: int, domain: str = "") -> dict[str, int
 
 @cache
 def attribute_defaults(op_type: str, opset: int, domain: str = "") -> dict[str, Any]:
-    schema = find_schema(op_type, opset, domain)
+    schema = find_schema(op_type, max(opset, STANDARDIZED.get(op_type, 0)), domain)
     defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()} if schema else {}
     return {name: decode_attribute(default, BlobTable()) for name, default in defaults.items() if default.type}
 

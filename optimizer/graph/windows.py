@@ -103,7 +103,7 @@ def _total_padding(window: Window, size: int | None, output: int | None) -> int:
     if not window.transposed and window.stride == 1:
         return window.span - 1
     if size is None:
-        raise Refusal("its padding depends on a dynamic size; pass --input-shape")
+        raise Refusal("its padding depends on a dynamic size", flag="--input-shape")
     if output is not None:
         return (size - 1) * window.stride + window.span + window.output_padding - output
     total = (-(-size // window.stride) - 1) * window.stride + window.span - size

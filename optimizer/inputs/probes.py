@@ -1,7 +1,9 @@
 """The sets of inputs on which models are compared."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +21,7 @@ from optimizer.inputs.roles import Role, find_roles, find_thresholds
 from optimizer.inputs.shape_guesses import guess_shape
 from optimizer.inputs.size_search import CHEAP_WORK, SizeSearch
 from optimizer.ops.traits import RECURRENT
-from optimizer.runtime.child import RunError
-from optimizer.verify.settings import VerifySettings
+from optimizer.runtime.errors import RunError
 
 _MAX_OVERRIDDEN_BYTES = 64 << 20
 _STYLES: tuple[Style, ...] = ("plain", "wide", "fine", "plain")
@@ -51,6 +52,13 @@ class Probe(NamedTuple):
         return self.is_edge and error.op == "Attention" and 0 in self.sizes.values()
 
 
+class InputSettings(NamedTuple):
+    data: Sequence[str | os.PathLike[str] | Mapping[str, Array]] = ()
+    """Each is a .npz file, NAME=file.npy, a test_data_set_N folder, or arrays by input name."""
+    shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({})
+    seed: int = 0
+
+
 class _Input(NamedTuple):
     """A copy of the facts: shape inference clears those of the graph for a moment whenever it starts afresh."""
 
@@ -66,7 +74,7 @@ class _Input(NamedTuple):
 class Prober:
     """Reads the graph when it is made, so that it can draw inputs while the graph is rewritten."""
 
-    def __init__(self, model: Model, nodes: list[Node], settings: VerifySettings, rival: Model | None = None) -> None:
+    def __init__(self, model: Model, nodes: list[Node], settings: InputSettings, rival: Model | None = None) -> None:
         """The inputs also reach the thresholds, bounds and branches of `rival`, and override only what it lets them."""
         graph = model.graph
         all_nodes = nodes + rival.graph.walk() if rival else nodes
@@ -76,7 +84,7 @@ class Prober:
         self._output_infos = graph.output_infos[:MAX_ARGUMENT_ELEMENTS]
         self._has_rival = rival is not None
         self._seed = settings.seed
-        self._shapes = settings.test_shapes
+        self._shapes = settings.shapes
         self._thresholds = find_thresholds(all_nodes)
         self._search = SizeSearch(graph, nodes)
         self.axes = self._search.axes
@@ -90,7 +98,7 @@ class Prober:
         is_opaque = any(node.op in _REPEATING or not is_standard(node.op) for node in all_nodes)
         self._most_refills = 8 if is_opaque else _MAX_REFILLS
         declared = {value.name: info for value, info in graph.inputs.items() if value.const is None}
-        datasets = Datasets(settings.input_data, declared, [each.name for each in self._inputs])
+        datasets = Datasets(settings.data, declared, [each.name for each in self._inputs])
         self.given, self.ignored = datasets.feeds, list(datasets.ignored)
         self._pinned = self.axes.sizes_of(self._shapes)
         self._typical = next(self._search.candidates(0, self._pinned))

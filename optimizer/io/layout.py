@@ -53,12 +53,15 @@ def _padding(size: int, blob: Blob) -> int:
 
 def referencing_pieces(skeleton: Skeleton) -> tuple[list[Piece], Path | None]:
     """A model whose tensors on disk are external data in the files they are in now, and the folder above those."""
-    files = {blob.source for blob in skeleton.blobs.blobs if isinstance(blob.source, SourceFile)}
+    on_disk = {blob.source: None for blob in skeleton.blobs.blobs if isinstance(blob.source, SourceFile)}
+    # No folder lies above two of Windows's drives. The tensors on any but the first go inside the model.
+    files = [file for file in on_disk if file.path.anchor == next(iter(on_disk)).path.anchor]
     root = Path(os.path.commonpath([file.path.parent for file in files])) if files else None
     locations = {file: os.path.relpath(file.path, root) for file in files}
 
     def locate(blob: Blob) -> tuple[str, int] | None:
-        return (locations[blob.source], blob.offset) if isinstance(blob.source, SourceFile) else None
+        location = locations.get(blob.source) if isinstance(blob.source, SourceFile) else None
+        return (location, blob.offset) if location else None
 
     return _resolve_stubs(skeleton, locate), root
 

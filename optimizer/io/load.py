@@ -26,7 +26,7 @@ from optimizer.io.sniff import explain_unreadable
 from optimizer.ops.features import note_features
 from optimizer.shapes import infer_model
 
-ModelSource: TypeAlias = str | os.PathLike[str] | ModelProto
+ModelSource: TypeAlias = str | os.PathLike[str] | ModelProto | bytes | bytearray | memoryview
 
 # The fields whose payload is laid out like raw_data, and the types that may use each.
 _PAYLOAD_FIELDS: dict[int, tuple[int, ...] | None] = {
@@ -69,14 +69,17 @@ class Loaded:
 def load(source: ModelSource) -> Loaded:
     if isinstance(source, ModelProto):
         try:
-            serialized = source.SerializeToString()
+            source = source.SerializeToString()
         except (EncodeError, ValueError):
             raise ModelError(
                 "a ModelProto past 2 GB cannot be read; save it with external data and pass the path"
             ) from None
-        return scan_bytes(serialized)
+    if isinstance(source, bytes | bytearray | memoryview):
+        if not (serialized := bytes(source)):
+            raise ModelError("the model is empty")
+        return _scan(serialized, memoryview(serialized), None)
     if not isinstance(source, str | os.PathLike):
-        raise UsageError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
+        raise UsageError(f"a model is a path, bytes, an onnx.ModelProto or a Result, not {type(source).__name__}")
     path = Path(source)
     try:
         mode = path.stat().st_mode
@@ -91,10 +94,6 @@ def load(source: ModelSource) -> Loaded:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from error
-
-
-def scan_bytes(serialized: bytes) -> Loaded:
-    return _scan(serialized, memoryview(serialized), None)
 
 
 def build_model(skeleton: Skeleton) -> Model:

@@ -1,16 +1,10 @@
 """The static check of a plan. It looks at addresses and lifetimes only, not at how they were chosen."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from optimizer.errors import MismatchError
 from optimizer.graph import Value
 from optimizer.memory.allocator import Buffer, find_overlap
 from optimizer.memory.layout import compact_size, is_contiguous, offset_of, shape_of
-
-if TYPE_CHECKING:
-    from optimizer.memory.plan import Plan
+from optimizer.memory.plan import Plan
 
 
 def check_plan(plan: Plan) -> None:

@@ -1,11 +1,12 @@
 """When each tensor is written and when it is last needed, on one clock for a graph and all its subgraphs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from onnx import TensorProto
 
 from optimizer.graph import Graph, Node, Value
+from optimizer.memory.liveness import last_uses
 
 _MAX_ELEMENTS = 1 << 40
 
@@ -21,41 +22,35 @@ class Lifetimes:
         self.steps: list[Node] = []
         self.first: dict[Value, int] = {}
         """The step that writes each tensor that is no constant and has a fixed size."""
-        self.last: dict[Value, int] = {}
-        """The last step that needs it. The model's outputs last beyond the final step."""
         self.unplanned: dict[Value, str] = {}
         """The tensors that can have no address, and why."""
+        self._needs: list[Sequence[Value | None]] = []
         self._visit(graph, 0)
+        ends = last_uses([*self._needs, graph.outputs])
+        self.last = {value: ends.get(value, step) for value, step in self.first.items()}
+        """The last step that needs it. The model's outputs last beyond the final step."""
 
     def _visit(self, graph: Graph, entered: int) -> None:
-        steps, last = self.steps, self.last
         for value in graph.required_inputs:
             self._define(value, entered)
         for node in self._orders.get(graph) or graph.nodes:
-            step = len(steps)
-            steps.append(node)
+            step = len(self.steps)
+            self.steps.append(node)
+            self._needs.append(node.inputs)
             for value in node.outputs:
                 if value.name and node.op != "Constant":
                     self._define(value, step)
-            needed = node.inputs
-            if node.subgraphs:
-                for subgraph in node.subgraphs:
-                    self._visit(subgraph, step)
-                    steps.append(subgraph.sink)
+            for subgraph in node.subgraphs:
+                self._visit(subgraph, step)
+                self.steps.append(subgraph.sink)
                 # A body may run many times, so nothing that the node reads or writes is free before it is done.
-                step, needed = len(steps) - 1, [*node.reads(), *node.outputs]
-            for read in needed:
-                if read is not None and read in last:
-                    last[read] = step
-        for value in (*graph.outputs, *(graph.inputs if graph.owner else ())):
-            if value in last:
-                last[value] = len(steps)
+                self._needs.append([*subgraph.inputs, *subgraph.outputs, *node.reads(), *node.outputs])
 
     def _define(self, value: Value, step: int) -> None:
         if reason := why_unplanned(value):
             self.unplanned[value] = reason
         else:
-            self.first[value] = self.last[value] = step
+            self.first[value] = step
 
 
 def why_unplanned(value: Value) -> str | None:

@@ -10,11 +10,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from optimizer.graph import Array, Graph, Value
+from optimizer.graph import Array, Graph, Model, Value
 from optimizer.graph.order import in_dependency_order
+from optimizer.memory.allocator import DEFAULT_STEPS
+from optimizer.memory.lifetimes import Orders
+from optimizer.memory.liveness import advance, last_uses
+from optimizer.memory.policies import find_views
 from optimizer.memory.policies.cpu import can_run_in_place
+from optimizer.memory.regions import place_roots
 from optimizer.memory.views import Views
 from optimizer.ops.traits import is_deterministic
+from optimizer.targets.target import Target
 
 _WINDOW = 48
 """The number of consecutive nodes whose orders are searched together."""
@@ -22,7 +28,34 @@ _BEAM = 48
 _SPARE_WINDOWS = 16
 
 
-def propose_orders(graph: Graph, views: Views) -> list[list[int]]:
+def find_better_orders(model: Model, target: Target) -> tuple[Orders, int, int] | None:
+    """New orders for some graphs, and the peak before and after. Neither the greedy nor the searched plan may grow."""
+    views = find_views(model, target)
+    proposals = {graph: _propose_orders(graph, views) for graph in model.graph.graphs()}
+    candidates: list[Orders] = []
+    for choice in zip(*proposals.values(), strict=True):
+        proposed = {graph: [graph.nodes[i] for i in order] for graph, order in zip(proposals, choice, strict=True)}
+        changed = {graph: nodes for graph, nodes in proposed.items() if nodes != graph.nodes}
+        if changed and changed not in candidates:
+            candidates.append(changed)
+    if not candidates:
+        return None
+    given = place_roots(views, steps=0)
+    reordered = [(orders, find_views(model, target, orders)) for orders in candidates]
+    placed = [(place_roots(each, steps=0), orders, each) for orders, each in reordered]
+    for placement, orders, each in sorted(placed, key=lambda item: (item[0].lower_bound, item[0].peak_bytes)):
+        if placement.lower_bound >= given.lower_bound or placement.peak_bytes > given.peak_bytes:
+            continue
+        if placement.peak_bytes <= given.lower_bound or _searched_peak(each) <= _searched_peak(views):
+            return orders, given.peak_bytes, placement.peak_bytes
+    return None
+
+
+def _searched_peak(views: Views) -> int:
+    return place_roots(views, DEFAULT_STEPS).peak_bytes
+
+
+def _propose_orders(graph: Graph, views: Views) -> list[list[int]]:
     """Promising orders, as indices into `graph.nodes`."""
     tasks = _Tasks(graph, views)
     given, deep = list(range(tasks.count)), tasks.depth_first()
@@ -68,7 +101,8 @@ class _Tasks:
                     self.readers.append([])
                     self.made[task] += size
                     self.wasted[task] += 0 if value.uses else size
-        for buffer in {buffer_of[value]: None for value in graph.outputs if value in buffer_of}:
+        self.kept = {buffer_of[value]: None for value in graph.outputs if value in buffer_of}
+        for buffer in self.kept:
             self.readers[buffer].append(self.count)
         for earlier, later in _hidden_dependencies(graph, views):
             if earlier not in self.before[later]:
@@ -79,23 +113,17 @@ class _Tasks:
 
     def loads(self, order: list[int]) -> tuple[Array, Array]:
         """The bytes in use while each step runs, and those live before it."""
-        waiting = [len(readers) for readers in self.readers]
+        last = last_uses([*(self.reads[task] for task in order), self.kept])
         during, before, live = [], [], 0
-        for task in order:
-            dying = []
-            for buffer in self.reads[task]:
-                waiting[buffer] -= 1
-                if not waiting[buffer]:
-                    dying.append(self.sizes[buffer])
+        for step, task in enumerate(order):
             before.append(live)
-            load, live = self._step(task, live, dying)
+            load, live = self._step(task, live, [self.sizes[each] for each in self.reads[task] if last[each] == step])
             during.append(load)
         return np.array(during, np.int64), np.array(before, np.int64)
 
     def _step(self, task: int, live: int, dying: list[int]) -> tuple[int, int]:
         made = self.made[task]
-        reuses = self.in_place[task] and made in dying
-        return live if reuses else live + made, live + made - self.wasted[task] - sum(dying)
+        return advance(live, made, self.wasted[task], sum(dying), made if self.in_place[task] and made in dying else 0)
 
     def depth_first(self) -> list[int]:
         """Finish one input before starting the next, beginning with the one that needs most beyond its result."""

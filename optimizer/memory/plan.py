@@ -7,19 +7,13 @@ from typing import Any, NamedTuple
 
 from onnx import FunctionProto
 
-from optimizer.errors import OptError, UsageError
-from optimizer.graph import Model, Value
+from optimizer.graph import Value
 from optimizer.graph.proto.functions import FunctionKey, callee_key, function_key
 from optimizer.graph.proto.read import nested_node_protos
-from optimizer.memory.allocator import DEFAULT_STEPS
-from optimizer.memory.check import check_plan
-from optimizer.memory.dynamic import dynamic_inputs
 from optimizer.memory.layout import Ints
-from optimizer.memory.load import Load
-from optimizer.memory.record import views_for
-from optimizer.memory.regions import SCRATCH_REGIONS, Placement, place_roots
+from optimizer.memory.liveness import LiveBytes
+from optimizer.memory.regions import SCRATCH_REGIONS, Placement
 from optimizer.memory.views import Views
-from optimizer.targets import Target
 
 
 class Address(NamedTuple):
@@ -33,12 +27,6 @@ class Copy(NamedTuple):
     node: str
     bytes: int
     reason: str
-
-
-class Peak(NamedTuple):
-    bytes: int
-    is_whole: bool
-    """If not, the size of some intermediate is unknown, and the true peak is at least `bytes`."""
 
 
 class Plan:
@@ -60,17 +48,11 @@ class Plan:
         figures = views.figures()
         self.bytes_copied, self.bytes_saved = figures["bytes_copied"], figures["bytes_saved"]
 
-    def to_json(self) -> dict[str, Any]:
-        """The content of a plan file."""
-        from optimizer.memory.plan_file import plan_to_json
-
-        return plan_to_json(self)
-
     def timeline(self) -> dict[str, Any]:
         """The intermediates' buffers, and the bytes that they take at each step."""
         steps = self.views.lifetimes.steps
         roots = [root for root in self.roots.values() if root.region in SCRATCH_REGIONS]
-        load = Load(len(steps), ((root.first, root.last, root.size) for root in roots)).bytes.tolist()
+        load = LiveBytes(len(steps), ((root.first, root.last, root.size) for root in roots)).bytes.tolist()
         return {
             "steps": [
                 {"node": node.label, "op": node.op, "live_bytes": live} for node, live in zip(steps, load, strict=False)
@@ -81,28 +63,6 @@ class Plan:
                 for root in roots
             ],
         }
-
-
-def plan_memory(model: Model, target: Target, steps: int = DEFAULT_STEPS) -> Plan:
-    """Plan the model as it is, and check the plan statically. `steps` bounds the allocator's search."""
-    if problem := dynamic_inputs(model):
-        raise UsageError(f"cannot plan memory: {problem}")
-    views = views_for(model, target)
-    plan = Plan(views, place_roots(views, steps))
-    check_plan(plan)
-    return plan
-
-
-def estimate_peak(model: Model, target: Target) -> Peak | None:
-    """A plan's peak by the greedy allocator alone, or None if the model cannot be planned."""
-    if dynamic_inputs(model):
-        return None
-    try:
-        views = views_for(model, target)
-        return Peak(place_roots(views, steps=0).peak_bytes, not uncounted_tensors(views))
-    except (OptError, ArithmeticError, LookupError, ValueError):
-        # Absurd sizes or attributes are for loading and verification to report, not for a figure in the summary.
-        return None
 
 
 def uncounted_tensors(views: Views) -> list[tuple[str, str]]:

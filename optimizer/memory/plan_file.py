@@ -1,16 +1,12 @@
 """A plan as JSON."""
 
-from __future__ import annotations
-
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from optimizer.graph import Graph, Value
 from optimizer.graph.tensor import dtype_name
 from optimizer.memory.layout import DEVICE_FLOATS, element_size, shape_of
-
-if TYPE_CHECKING:
-    from optimizer.memory.plan import Plan
+from optimizer.memory.plan import Plan
 
 FORMAT = 1
 

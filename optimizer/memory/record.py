@@ -8,7 +8,7 @@ from optimizer.graph import Model
 from optimizer.memory.policies import find_views
 from optimizer.memory.policies.cpu import overwrite_between_views
 from optimizer.memory.views import Views
-from optimizer.targets import Target, load_target
+from optimizer.targets import Target, read_target
 
 KEY = "opt.views"
 FORMAT = 1
@@ -16,7 +16,7 @@ FORMAT = 1
 
 def device_for(target: Target, policy: str) -> Target:
     """The target if it has this policy, else the built-in target of that name."""
-    return target if target.memory.policy == policy else load_target(policy)._replace(state=target.state)
+    return target if target.memory.policy == policy else read_target(policy)._replace(state=target.state)
 
 
 def encode_views(views: Views) -> str | None:

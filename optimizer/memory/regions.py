@@ -6,7 +6,7 @@ from typing import NamedTuple
 from optimizer.errors import UsageError
 from optimizer.graph import Value
 from optimizer.memory.allocator import MAX_TOTAL_SIZE, Buffer, allocate
-from optimizer.memory.load import Load
+from optimizer.memory.liveness import LiveBytes
 from optimizer.memory.views import Views
 from optimizer.ops.traits import ELEMENTWISE
 
@@ -114,7 +114,7 @@ def _fill_cmx(views: Views, roots: dict[Value, Root], owners: dict[Value, Root])
     """What hardware ops write goes into CMX in the order of execution, for as long as there is room."""
     capacity = views.memory.cmx_bytes
     wanted = {(root := owners.get(value) or roots[value]).value: root for value in views.fast}
-    load = Load(len(views.lifetimes.steps))
+    load = LiveBytes(len(views.lifetimes.steps))
     chosen = [
         root
         for root in wanted.values()
@@ -125,7 +125,7 @@ def _fill_cmx(views: Views, roots: dict[Value, Root], owners: dict[Value, Root])
         if root.offset + root.size > capacity:
             root.region = "arena"
     kept = [root for root in chosen if root.region == "cmx"]
-    peak = Load(len(views.lifetimes.steps), ((root.first, root.last, root.size) for root in kept)).peak()
+    peak = LiveBytes(len(views.lifetimes.steps), ((root.first, root.last, root.size) for root in kept)).peak()
     return Region(max((root.offset + root.size for root in kept), default=0), peak)
 
 

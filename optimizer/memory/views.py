@@ -58,6 +58,8 @@ class Views:
         self.links: dict[Value, Link] = {}
         self.copies: dict[Edge, str] = {}
         """The edges that remain copies, and why. All others cost nothing."""
+        self.optional: set[Edge] = set()
+        """Those copies that are kept only so that a hardware op can write to fast memory."""
         self.overwrites: dict[Value, Value] = {}
         """For each result that is computed in place, the input that it replaces."""
         self.aligned: set[Value] = set()

@@ -1,5 +1,8 @@
 """Classes of ops that rules, shapes, tiling and planning treat alike."""
 
+from onnx import TensorProto
+
+from optimizer.graph import Value
 from optimizer.graph.ir import Node
 from optimizer.graph.operands import MOVED_ATTRIBUTES
 from optimizer.graph.schemas import is_standard
@@ -85,3 +88,8 @@ def is_channelwise(node: Node, rank: int) -> bool:
     if node.op in BROADCASTING:
         return node.opset >= 7 and node.output.rank == rank
     return node.op in UNARY or node.op == "InstanceNormalization"
+
+
+def has_common_type(value: Value) -> bool:
+    """Whether runtimes have every data movement op for its type. Not so for 8-bit floats and packed types."""
+    return value.dtype <= TensorProto.BFLOAT16

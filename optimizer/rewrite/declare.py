@@ -27,7 +27,7 @@ class Context(Generic[Options]):
     target: Target
     options: Options
     runtime: Runtime
-    """onnxruntime, in a child process that starts on first use."""
+    """The target's backend, in a child process that starts on first use."""
     figures: dict[str, Any] = field(default_factory=dict)
     """Measurements for the pass's entry in the report."""
     is_asked_for: bool = False
@@ -36,6 +36,8 @@ class Context(Generic[Options]):
     """What the summary must say about the pass's results. Repeats are shown once."""
     cache: dict[object, Any] = field(default_factory=dict)
     """What analyses have found out during this sweep."""
+    shared: dict[object, Any] = field(default_factory=dict)
+    """What all the passes of a job keep between them, such as a budget."""
 
 
 class Rule:
@@ -88,5 +90,7 @@ class Pass:
     """A sketch of a graph before and after."""
     lowering: bool = False
     """Whether the pass adapts the graph to hardware. Its nodes are marked, and only such a pass may remove them."""
+    lossy: bool = False
+    """Whether results may change by more than rounding. Such passes run last, and are measured on their own."""
     first_opset: int = 0
     """Below this opset all its rules refuse."""

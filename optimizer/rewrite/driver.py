@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -44,6 +44,9 @@ class Miss(NamedTuple):
     rule: str
     node: str
     reason: str
+    flag: str | None
+    """The option that would lift the refusal."""
+    opset: int | None
 
 
 @dataclass(eq=False)
@@ -86,6 +89,7 @@ class Rewriter:
         self._skip = set(skip)
         self._progress = progress
         self._shuffle = shuffle
+        self._shared: dict[object, Any] = {}
         self._clock = 0
         self._refreshed_at = self._analysed_at = -1
         self._walked: tuple[int, list[Node]] = -1, []
@@ -132,7 +136,15 @@ class Rewriter:
             self._analysed_at = self._clock
             self.model.analyses.clear()
         context = Context(
-            self.model, self._target, step.options, self._runtime, step.figures, step.is_asked_for, step.notes
+            self.model,
+            self._target,
+            step.options,
+            self._runtime,
+            step.figures,
+            step.is_asked_for,
+            step.notes,
+            {},
+            self._shared,
         )
         rules = [rule for rule in step.definition.rules if rule.name not in self._skip]
         self._sweep_nodes(step, [rule for rule in rules if rule.ops is not None], context)
@@ -186,6 +198,8 @@ class Rewriter:
                 self.model.matched = {node: None}
             try:
                 patch = rule.function(node, context) if rule.takes_context else rule.function(node)
+                if patch is not None and not isinstance(patch, Patch):
+                    raise TypeError(f"it returned {type(patch).__name__}, not a Patch or None")
             except Refusal as refusal:
                 self._note_miss(step, rule, refusal, node)
             except (OptError, MemoryError):
@@ -202,11 +216,15 @@ class Rewriter:
         for graph in graphs:
             self.model.matched.clear()
             try:
-                for proposal in rule.function(graph, context):
+                if not isinstance(proposals := rule.function(graph, context), Iterable):
+                    raise TypeError(f"it returned {type(proposals).__name__}, and has to yield its patches")
+                for proposal in proposals:
                     if isinstance(proposal, Refusal):
                         self._note_miss(step, rule, proposal, None)
-                    else:
+                    elif isinstance(proposal, Patch):
                         self._apply(step, rule, proposal)
+                    else:
+                        raise TypeError(f"it yielded {type(proposal).__name__}, not a Patch or a Refusal")
                     self.model.matched.clear()
             except Refusal as refusal:
                 self._note_miss(step, rule, refusal, None)
@@ -246,7 +264,9 @@ class Rewriter:
     def _note_miss(self, step: Step, rule: Rule, refusal: Refusal, root: Node | None) -> None:
         node = refusal.node or root
         label = node.label if node else self.model.graph.proto.name
-        step.misses[rule.name, node or refusal.reason] = Miss(rule.name, label, refusal.reason)
+        step.misses[rule.name, node or refusal.reason] = Miss(
+            rule.name, label, refusal.reason, refusal.flag or None, refusal.opset
+        )
 
     def _note_fault(self, rule: Rule, node: Node | None, error: Exception) -> None:
         place = f" on node '{node.label}'" if node else ""

@@ -94,7 +94,7 @@ class Patch:
         may always be given as keywords, and take the form that the opset needs.
         """
         if find_schema(op, self.graph.model.opset) is None:
-            raise Refusal(f"opset {self.graph.model.opset} has no {op}; pass --opset")
+            raise Refusal(f"opset {self.graph.model.opset} has no {op}", flag="--opset")
         node = self._add(op, NodeProto(op_type=op), inputs, name, attributes)
         for index, value in enumerate(node.inputs):
             if value and value.dtype and not accepts_dtype(op, node.opset, index, value.dtype):
@@ -109,7 +109,7 @@ class Patch:
         try:
             target = reshape_target(value.shape, shape, self.graph)
         except Refusal:
-            raise Refusal("more than one of its sizes is dynamic; pass --input-shape") from None
+            raise Refusal("more than one of its sizes is dynamic", flag="--input-shape") from None
         return self.op("Reshape", value, shape=target)
 
     def copy(self, source: Node, inputs: Sequence[Operand] | None = None, name: str = "", **attributes: Any) -> Node:
@@ -225,7 +225,7 @@ class Patch:
             elif setting is not None and not (op == "Slice" and key == "steps" and set(setting) <= {1}):
                 key = (moved and moved.old_name) or key
                 if ("::" not in op and key not in kinds) or isinstance(setting, Value):
-                    raise Refusal(f"{op} cannot take such a '{key}' at opset {opset}; pass --opset")
+                    raise Refusal(f"{op} cannot take such a '{key}' at opset {opset}", flag="--opset")
                 proto.attribute.append(encode_attribute(key, setting, kinds.get(key)))
         while len(inputs) > (2 if op == "Loop" else 0) and inputs[-1] is None:  # a Loop must list its first two
             inputs.pop()

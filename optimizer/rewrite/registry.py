@@ -5,7 +5,7 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from optimizer.errors import UsageError, unknown_name
-from optimizer.rewrite.declare import Pass
+from optimizer.rewrite.declare import Pass, Rule
 from optimizer.rewrite.options import normalized_name
 
 GROUP = "onnx_opt.passes"
@@ -23,6 +23,15 @@ def find_pass(name: str) -> Pass:
             return candidate
     error = unknown_name("pass", name, (candidate.name for candidate in _passes([])))
     raise UsageError(" Note that ".join(map(str, [error, *failures])))
+
+
+def find_rule(name: str) -> Rule:
+    """A rule of another pass, to be listed in one's own."""
+    for candidate in _passes([]):
+        for rule in candidate.rules:
+            if rule.name == name:
+                return rule
+    raise unknown_name("rule", name, (rule.name for each in all_passes() for rule in each.rules))
 
 
 def all_passes(failures: list[UsageError] | None = None) -> list[Pass]:
@@ -48,7 +57,7 @@ def check_skipped(names: Iterable[str], extra: Iterable[Pass] = ()) -> frozenset
 @cache
 def _entry_points() -> list[EntryPoint]:
     def priority(entry: EntryPoint) -> tuple[bool, bool, str]:
-        return not entry.module.startswith("passes."), entry.name != "simplify", entry.value
+        return not entry.module.startswith("onnx_opt_passes."), entry.name != "simplify", entry.value
 
     return sorted(entry_points(group=GROUP), key=priority)
 

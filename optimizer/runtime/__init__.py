@@ -1,1 +1,1 @@
-"""Running models with onnxruntime, in a child process."""
+"""Running a graph: one service over any backend, in a child process."""

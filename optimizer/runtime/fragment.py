@@ -2,11 +2,11 @@
 
 import itertools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, ModelProto, TensorProto, TypeProto, helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from optimizer.graph import Graph, Model, Node, Tensor, Value
 from optimizer.graph.blobs import BlobTable
@@ -14,8 +14,7 @@ from optimizer.graph.proto.functions import FunctionKey, called_functions, funct
 from optimizer.graph.proto.read import subgraph_protos, without
 from optimizer.graph.proto.write import Skeleton
 from optimizer.graph.tensor import onnx_dtype
-from optimizer.graph.wiring import Wiring, body_nodes
-from optimizer.verify.runs.seeds import Seeds
+from optimizer.graph.wiring import Wiring, as_it_is, body_nodes
 
 
 def stored_content(value: Value) -> Any:
@@ -24,9 +23,10 @@ def stored_content(value: Value) -> Any:
 
 
 class Header:
-    """What a model needs beside its graph, for nodes of the original or of `model`."""
+    """What a model needs beside its graph, for nodes of `model` or of the original that it was made from."""
 
-    def __init__(self, original: Skeleton, model: Model) -> None:
+    def __init__(self, model: Model, original: Skeleton | None = None) -> None:
+        original = original or Skeleton(model.header, model.blobs)
         self._proto = without(original.proto, "graph", "opset_import", "metadata_props", "training_info", "functions")
         opsets = {entry.domain: entry.version for entry in original.proto.opset_import if entry.domain != "ai.onnx"}
         self._proto.opset_import.extend(helper.make_opsetid(*entry) for entry in (opsets | model.opsets).items())
@@ -41,35 +41,38 @@ class Header:
         return model
 
 
-class Assembly:
+class Fragment:
     """`nodes` of any graph, side by side in one main graph."""
 
     def __init__(
         self,
         header: Header,
-        wiring: Wiring,
-        seeds: Seeds,
         nodes: Sequence[Node],
         inputs: Mapping[Value, Any],
         outputs: Sequence[Value],
+        wiring: Wiring = as_it_is,
+        stamp: Callable[[Node, NodeProto], list[FunctionProto]] = lambda node, proto: [],
     ) -> None:
-        """Whatever the nodes read is stored, in `inputs`, or made by them."""
+        """Whatever the nodes read is stored, in `inputs`, or made by them.
+
+        `stamp` may change each node as it is written, and returns the functions that it then calls.
+        """
         self.outputs = outputs
         self._wiring = wiring
-        self._seeds = seeds
+        self._stamp = stamp
         self._serials = itertools.count()
         self.model = header.new_model()
-        self._seeded: dict[FunctionKey, FunctionProto] = {}
+        self._stamped: dict[FunctionKey, FunctionProto] = {}
         graph = self.model.proto.graph
         graph.name = "part"
         names: ChainMap[Value, str] = ChainMap()
         for value, content in inputs.items():
-            graph.input.add(name=self._define(value, names), type=value.container or _type_of(content))
+            graph.input.add(name=self._define(value, names), type=_container_type(value) or _type_of(content))
         self.feeds = {names[value]: content for value, content in inputs.items()}
         self._write_nodes(nodes, graph, names)
         for value in outputs:
             graph.output.add(name=names[value])
-        functions = ChainMap(header.functions, self._seeded)
+        functions = ChainMap(header.functions, self._stamped)
         self.model.proto.functions.extend(called_functions(graph.node, functions))
 
     def _define(self, value: Value, names: ChainMap[Value, str]) -> str:
@@ -103,7 +106,7 @@ class Assembly:
             for body, body_proto in zip(node.subgraphs, subgraph_protos(proto) if node.subgraphs else (), strict=True):
                 self._write_body(body, body_proto, names.new_child())
             proto.output[:] = [self._define(value, names) if value.name else "" for value in node.outputs]
-            self._seeded.update((function_key(each), each) for each in self._seeds.stamp_node(node, proto))
+            self._stamped.update((function_key(each), each) for each in self._stamp(node, proto))
 
     def _write_body(self, body: Graph, proto: GraphProto, names: ChainMap[Value, str]) -> None:
         proto.Clear()
@@ -121,6 +124,12 @@ class Assembly:
             taken.add(name)
             proto.output.append(info)
             proto.output[-1].name = name
+
+
+def _container_type(value: Value) -> TypeProto | None:
+    """A body's input may be declared optional although what it is given is not."""
+    declared = value.graph.inputs.get(value)
+    return declared.type if declared and declared.type.HasField("optional_type") else value.container
 
 
 def _type_of(content: Any) -> TypeProto:

@@ -1,10 +1,14 @@
-"""Starting the child process. Quick to import, so that the child can load onnxruntime while the parent loads onnx."""
+"""Starting the child process. Quick to import, so that the child can load its runtime while the parent loads onnx."""
 
 import atexit
 import os
 import subprocess
 import sys
 from contextlib import suppress
+
+BACKENDS = {"onnxruntime": "optimizer.runtime.onnxruntime.backend:OnnxRuntime"}
+"""The class of each backend, by the name that a target gives it."""
+DEFAULT_BACKEND = "onnxruntime"
 
 _FEWER_PAGE_FAULTS = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216:glibc.malloc.mmap_threshold=33554432"
 """Touching new memory takes about a tenth of the child's time, so it takes large pages and reuses what it frees."""
@@ -15,14 +19,14 @@ _waiting: list[subprocess.Popen[bytes]] = []
 def prestart() -> None:
     """Start a child for the next `Runtime` to adopt. It never outlives this process."""
     if not _waiting:
-        _waiting.append(_spawn())
+        _waiting.append(_spawn(DEFAULT_BACKEND))
 
 
-def obtain_child() -> subprocess.Popen[bytes]:
-    try:
-        return _waiting.pop()
-    except IndexError:
-        return _spawn()
+def obtain_child(backend: str) -> subprocess.Popen[bytes]:
+    with suppress(IndexError):
+        if backend == DEFAULT_BACKEND:
+            return _waiting.pop()
+    return _spawn(backend)
 
 
 def end_child(child: subprocess.Popen[bytes]) -> None:
@@ -34,10 +38,10 @@ def end_child(child: subprocess.Popen[bytes]) -> None:
                 pipe.close()
 
 
-def _spawn() -> subprocess.Popen[bytes]:
+def _spawn(backend: str) -> subprocess.Popen[bytes]:
     # -P keeps every folder but the installed ones off the module path, so no user's numpy.py is imported.
     return subprocess.Popen(
-        [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "worker.py")],
+        [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "worker.py"), BACKENDS[backend]],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

@@ -1,6 +1,4 @@
-"""Running a model whose opset is newer than onnxruntime's. Most ops are the same in both."""
-
-import re
+"""Running a model whose opset is newer than the runtime's. Most ops are the same in both."""
 
 from onnx import ModelProto
 
@@ -9,12 +7,6 @@ from optimizer.graph.proto.write import Skeleton
 from optimizer.graph.schemas import find_schema
 
 _STANDARD = ("", "ai.onnx")
-
-
-def newest_opset_named(error: str) -> int | None:
-    """The limit that onnxruntime states when it refuses a model for its opset."""
-    found = re.search(r"support for domain ai\.onnx is till opset (\d+)", error)
-    return int(found[1]) if found else None
 
 
 def relabelled(model: Skeleton, opset: int, same_ops_only: bool) -> Skeleton:

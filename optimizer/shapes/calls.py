@@ -1,7 +1,5 @@
 """Inference through calls of a model's local functions."""
 
-from weakref import WeakKeyDictionary
-
 from onnx import FunctionProto, GraphProto, ModelProto
 
 from optimizer.graph.ir import Model, Node
@@ -25,15 +23,12 @@ class _Library:
         self.budget = 0
 
 
-_libraries: WeakKeyDictionary[Model, _Library] = WeakKeyDictionary()
-
-
 def infer_call(node: Node, infer_graph: InferGraph) -> list[Facts] | None:
     """Infer a throwaway copy of the function's body. None if the node calls no function, or one that is too large."""
     model = node.model
-    library = _libraries.get(model)
+    library: _Library | None = model.analyses.get(_Library)
     if library is None or (not library.depth and library.count != len(model.header.functions)):
-        library = _libraries[model] = _Library(model.header)
+        library = model.analyses[_Library] = _Library(model.header)
     function = library.functions.get(callee_key(node.proto))
     if function is None or node.subgraphs:
         return None
@@ -41,7 +36,7 @@ def infer_call(node: Node, infer_graph: InferGraph) -> list[Facts] | None:
     if library.budget < 0 or library.depth >= MAX_CALL_DEPTH:
         return None
     scratch = Model(ModelProto(ir_version=model.ir_version, opset_import=function.opset_import), model.blobs)
-    _libraries[scratch] = library
+    scratch.analyses[_Library] = library
     body = scratch.graph = graph_from_proto(_instance(function, node), scratch, None, {})
     for inner in body.members:
         note_features(inner)

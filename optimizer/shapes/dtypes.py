@@ -5,7 +5,7 @@ from functools import cache
 from onnx import TensorProto
 
 from optimizer.graph.ir import Node
-from optimizer.graph.schemas import find_schema, is_standard
+from optimizer.graph.schemas import STANDARDIZED, find_schema, is_standard
 from optimizer.graph.tensor import DTYPES
 from optimizer.ops.registry import OPS
 
@@ -24,7 +24,7 @@ def output_dtype(node: Node, index: int) -> int:
 @cache
 def _type_sources(op: str, opset: int, index: int) -> tuple[int, tuple[int, ...]]:
     """The only type that the schema allows for an output, or else the inputs that share its type."""
-    schema = find_schema(op, opset)
+    schema = find_schema(op, max(opset, STANDARDIZED.get(op, 0)))
     if schema is None or not schema.outputs:
         return 0, ()
     formal = schema.outputs[min(index, len(schema.outputs) - 1)]

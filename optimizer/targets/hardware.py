@@ -88,5 +88,5 @@ def _myriad_pool_obstacles(pool: Node, windows: Sequence[Window]) -> Iterator[st
 def _sides(value: Value) -> list[int]:
     sides = [side for side in known_shape(value)[2:] if isinstance(side, int)]
     if len(sides) != 2:
-        raise Refusal("whether the device runs it depends on a dynamic height or width; pass --input-shape")
+        raise Refusal("whether the device runs it depends on a dynamic height or width", flag="--input-shape")
     return sides

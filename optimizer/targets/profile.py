@@ -2,26 +2,27 @@
 
 import os
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from optimizer.errors import UsageError, unknown_name
-from optimizer.targets.settings import PROFILE, WINDOW_OPS, as_table, at_key, read_settings
+from optimizer.targets.settings import PROFILE, WINDOW_OPS, at_key, read_settings
 from optimizer.targets.target import Limits, Target, WindowLimits
 
 BUILT_IN = ("cpu", "vpu", "cldnn", "gna")
 INHERITED = "..."
 """In a list, stands for the list of the profile that is extended."""
 
+_Check = Callable[[dict[str, Any]], None]
 _FOLDER = Path(__file__).parent
 _SLICE_BYTES = 128 * 1024
 
 
-def load_target(name_or_path: str | os.PathLike[str]) -> Target:
-    """A built-in target, or the profile in a TOML file."""
-    target = Target("", (), (), {})
-    for settings in reversed(_read_layers(name_or_path).values()):
+def read_target(name_or_path: str | os.PathLike[str], check: _Check = lambda settings: None) -> Target:
+    """`check` sees the settings of each of the user's profiles, and may respell them."""
+    target = Target("", "", (), (), {})
+    for settings in reversed(_read_layers(name_or_path, check).values()):
         target = _extended(target, settings)
     return target
 
@@ -31,18 +32,20 @@ def profile_files(name_or_path: str | os.PathLike[str]) -> list[Path]:
     if os.fspath(name_or_path) in BUILT_IN:
         return []
     try:
-        return list(_read_layers(name_or_path))
+        return list(_read_layers(name_or_path, lambda settings: None))
     except UsageError:  # for whoever loads the target to report
         return [Path(name_or_path)]
 
 
-def _read_layers(name_or_path: str | os.PathLike[str]) -> dict[Path, dict[str, Any]]:
+def _read_layers(name_or_path: str | os.PathLike[str], check: _Check) -> dict[Path, dict[str, Any]]:
     """A profile, and then those that it extends."""
     path = _locate(os.fspath(name_or_path), Path())
     layers: dict[Path, dict[str, Any]] = {}
     while True:
         try:
             settings = layers[path.resolve()] = _read_profile(path)
+            if path.parent != _FOLDER:  # a run on a built-in target need not import passes that it does not use
+                check(settings)
             if path == _FOLDER / "cpu.toml":
                 return layers
             with at_key("extends"):
@@ -76,31 +79,7 @@ def _read_profile(path: Path) -> dict[str, Any]:
         raise UsageError("it is not UTF-8 text, which TOML requires; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"it is not valid TOML: {error}") from None
-    settings = {"name": path.stem} | read_settings(table, PROFILE)
-    if path.parent != _FOLDER:  # a run on a built-in target need not import passes that it does not use
-        _check_passes(settings)
-    return settings
-
-
-def _check_passes(settings: dict[str, Any]) -> None:
-    """Check the passes and their options, and spell their names as the registry does."""
-    from optimizer.rewrite.options import build_options, normalized_name, parse_pass_requests
-    from optimizer.rewrite.registry import find_pass
-
-    for key in ("pipeline", "passes"):
-        with at_key(key):
-            for name, options in parse_pass_requests(entry for entry in settings.get(key, ()) if entry != INHERITED):
-                build_options(name, find_pass(name).options, options)
-    with at_key("skip"):
-        settings["skip"] = [find_pass(name).name for name in settings.get("skip", ())]
-    by_pass: dict[str, dict[str, object]] = {}
-    for name, options in settings.get("options", {}).items():
-        with at_key(f"options.{name}"):
-            definition = find_pass(name)
-            build_options(definition.name, definition.options, as_table(options))
-        for key, setting in options.items():
-            by_pass.setdefault(definition.name, {})[normalized_name(key)] = setting
-    settings["options"] = by_pass
+    return {"name": path.stem} | read_settings(table, PROFILE)
 
 
 def _extended(base: Target, settings: Mapping[str, Any]) -> Target:
@@ -120,6 +99,7 @@ def _extended(base: Target, settings: Mapping[str, Any]) -> Target:
 
     return Target(
         name=settings["name"],
+        runtime=settings.get("runtime", base.runtime),
         pipeline=passes("pipeline", base.pipeline),
         passes=passes("passes", base.passes),
         options=options,

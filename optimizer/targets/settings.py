@@ -138,6 +138,7 @@ PROFILE: Schema = {
     "format": _format,
     "name": _text,
     "extends": _text,
+    "runtime": _text,
     "pipeline": _names,
     "passes": _names,
     "skip": _names,

@@ -48,6 +48,8 @@ class Limits(NamedTuple):
 
 class Target(NamedTuple):
     name: str
+    runtime: str
+    """The backend that computes and checks models for it."""
     pipeline: tuple[str, ...]
     """The portable passes, which run together until none has anything left to do."""
     passes: tuple[str, ...]

@@ -14,7 +14,8 @@ from optimizer.graph.tensor import holds_floats
 from optimizer.graph.wiring import as_it_is
 from optimizer.inputs.datasets import save_feeds
 from optimizer.io.load import build_model
-from optimizer.runtime.child import HangError, KilledError, MissingKernelError
+from optimizer.runtime.errors import HangError, KilledError, MissingKernelError, brief
+from optimizer.runtime.onnxruntime.kernels import require_kernel_at
 from optimizer.verify.interface import interface_changes
 from optimizer.verify.local.amplification import first_unexplained
 from optimizer.verify.local.check import LocalCheck, Mismatch
@@ -22,7 +23,7 @@ from optimizer.verify.local.history import Claim
 from optimizer.verify.local.pairing import Pairing, rounds, varying_values
 from optimizer.verify.local.structure import same_model
 from optimizer.verify.runs.baseline import Baseline
-from optimizer.verify.runs.records import Rerun, brief
+from optimizer.verify.runs.records import Rerun
 from optimizer.verify.settings import VerifySettings
 from optimizer.verify.tolerance import are_informative
 from optimizer.verify.verdict import Verification, counted
@@ -34,7 +35,7 @@ def compare_models(
     report = Verification()
     changes = interface_changes(a.proto, b.proto)
     report.interface = [change.text for change in changes]
-    is_pinned = bool(settings.test_shapes or settings.input_data)
+    is_pinned = bool(settings.inputs.shapes or settings.inputs.data)
     if breaking := [each.text for each in changes if each.breaks_callers and not (each.is_size and is_pinned)]:
         return report.conclude("failed", f"the interfaces differ: {'; '.join(breaking[:5])}")
     if progress:
@@ -69,7 +70,7 @@ class _Comparison:
             from optimizer.edits.opset import convert_opset
 
             with suppress(OptError):
-                converted = convert_opset(skeleton, other.opset)
+                converted = convert_opset(skeleton, other.opset, require_kernel_at)
                 self._baseline.seeds.adopt(converted.proto)
                 return build_model(converted)
         return model

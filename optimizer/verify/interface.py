@@ -7,20 +7,10 @@ from onnx import IR_VERSION, ModelProto, NodeProto, ValueInfoProto, checker, def
 
 from optimizer.graph.proto.functions import custom_nodes_of
 from optimizer.graph.proto.read import nested_node_protos
-from optimizer.runtime.child import RunError
+from optimizer.runtime.errors import RunError
 
 _DEFAULT_DOMAIN = ("", "ai.onnx")
 _CUSTOM_DOMAIN = "opt.custom"
-_SIGNS_OF_A_LACK = (
-    "NOT_IMPLEMENTED",
-    "not supported",
-    "Unsupported model IR",
-    "is till opset",
-    "temporary folder",
-    "that opt needs",
-    "xternal",
-)
-_SIGNS_OF_A_FAULT = ("bound to different types", "recursive")
 
 
 class InterfaceChange(NamedTuple):
@@ -85,9 +75,9 @@ def is_invalid(model: ModelProto, refusal: RunError) -> bool:
     is_too_new = model.ir_version > IR_VERSION or any(
         entry.domain in _DEFAULT_DOMAIN and entry.version > defs.onnx_opset_version() for entry in model.opset_import
     )
-    if is_too_new or any(sign in str(refusal) for sign in _SIGNS_OF_A_LACK):
+    if is_too_new or refusal.blame == "runtime":
         return False
-    return any(sign in str(refusal) for sign in _SIGNS_OF_A_FAULT) or bool(_violation(_checkable(model), True))
+    return refusal.blame == "model" or bool(_violation(_checkable(model), True))
 
 
 def _checkable(model: ModelProto) -> bytes:

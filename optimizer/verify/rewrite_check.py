@@ -13,7 +13,7 @@ from optimizer.graph.wiring import as_it_is, as_it_was
 from optimizer.inputs.datasets import save_feeds
 from optimizer.inputs.probes import Probe
 from optimizer.rewrite.driver import Rewrite
-from optimizer.runtime.child import CrashError, HangError, KilledError
+from optimizer.runtime.errors import CrashError, HangError, KilledError
 from optimizer.verify.local.amplification import first_unexplained, output_differences
 from optimizer.verify.local.check import LocalCheck, Mismatch
 from optimizer.verify.local.history import Claim, History

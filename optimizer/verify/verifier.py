@@ -10,11 +10,11 @@ from optimizer.graph.proto.declarations import is_disproved
 from optimizer.graph.proto.write import Skeleton
 from optimizer.inputs.datasets import Feeds
 from optimizer.rewrite.driver import Rewrite
-from optimizer.runtime.child import CrashError, HangError
+from optimizer.runtime.errors import CrashError, HangError, brief
 from optimizer.verify.interface import interface_changes, new_violation
 from optimizer.verify.local.structure import same_bytes
 from optimizer.verify.runs.baseline import Baseline
-from optimizer.verify.runs.records import Rerun, brief
+from optimizer.verify.runs.records import Rerun
 from optimizer.verify.settings import VerifySettings
 from optimizer.verify.tolerance import Difference
 from optimizer.verify.verdict import Verification

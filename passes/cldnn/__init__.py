@@ -1,5 +1,5 @@
 """Passes that mirror OpenVINO's clDNN plugin for Intel GPUs."""
 
-from passes.cldnn.deconv import DECONV_TO_CONV, DECONV_TO_SUBPIXEL
+from .deconv import DECONV_TO_CONV, DECONV_TO_SUBPIXEL
 
 PASSES = [DECONV_TO_CONV, DECONV_TO_SUBPIXEL]

@@ -14,8 +14,9 @@ from optimizer.graph.windows import window_attributes, windows_of
 from optimizer.ops.analyses.rounding import require_no_tie_after
 from optimizer.rewrite import Context, Pass, Patch, option, require, rule
 from optimizer.units import format_size
-from passes.cldnn.phases import NO_TAP, Phases, plan_axis
-from passes.cldnn.shuffle import has_depth_to_space, interleave_phases
+
+from .phases import NO_TAP, Phases, plan_axis
+from .shuffle import has_depth_to_space, interleave_phases
 
 _MAX_NEW_BYTES = 2**30
 _TO_THE_END = 2**63 - 1

@@ -1,12 +1,12 @@
 """Passes that mirror OpenVINO's GNA plugin."""
 
-from passes.gna.aligning_filter import INSERT_ALIGNING_FILTER
-from passes.gna.copies import INSERT_COPY
-from passes.gna.fuse_prelu import FUSE_PRELU
-from passes.gna.reorder_maxpool import REORDER_MAXPOOL
-from passes.gna.reverse_permutations import REVERSE_PERMUTATIONS
-from passes.gna.scale_shift import TILE_SCALE_SHIFT
-from passes.gna.widths import INSERT_DIAGONAL, INSERT_IDENTITY
+from .aligning_filter import INSERT_ALIGNING_FILTER
+from .copies import INSERT_COPY
+from .fuse_prelu import FUSE_PRELU
+from .reorder_maxpool import REORDER_MAXPOOL
+from .reverse_permutations import REVERSE_PERMUTATIONS
+from .scale_shift import TILE_SCALE_SHIFT
+from .widths import INSERT_DIAGONAL, INSERT_IDENTITY
 
 PASSES = [
     FUSE_PRELU,

@@ -14,7 +14,8 @@ from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.arguments import AxisSlice, axis_slices, split_sizes
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, option, require, rule
 from optimizer.units import format_size
-from passes.gna.layers import aligned_elements, is_signal, starts_aligned
+
+from .layers import aligned_elements, is_signal, starts_aligned
 
 _INPUT_MULTIPLE = 8
 """An affine layer reads its input in groups of so many elements."""
@@ -77,7 +78,7 @@ def _filtered(patch: Patch, x: Value, part: AxisSlice, context: Context[Options]
     outer, (size, *inner) = shape[: part.axis], shape[part.axis :]
     stride = math.prod(inner)
     if not (isinstance(size, int) and isinstance(stride, int)) or (indices := part.indices(size)) is None:
-        raise Refusal("where its result starts depends on a dynamic size; pass --input-shape")
+        raise Refusal("where its result starts depends on a dynamic size", flag="--input-shape")
     first, last = sorted((indices[0], indices[-1]))
     offset, length, count = first * stride, (last - first + 1) * stride, len(indices) * stride
     start = offset - offset % aligned_elements(context.target)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from optimizer.graph import Graph, Node, Value
 from optimizer.rewrite import Context, Pass, Patch, graph_rule
 from optimizer.targets import Target
-from passes.gna.layers import is_aligned, is_signal, is_transparent, origin
+
+from .layers import is_aligned, is_signal, is_transparent, origin
 
 _PARTS = ("Split", "Slice")
 

@@ -9,7 +9,8 @@ from optimizer.graph.operands import constant_array, known_shape
 from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import ACTIVATIONS, RESHAPES
 from optimizer.rewrite import Pass, Patch, Refusal, require, rule
-from passes.gna.layers import ALL_POOLS
+
+from .layers import ALL_POOLS
 
 _AFTER_CONV = ACTIVATIONS | ALL_POOLS | RESHAPES
 _MAX_DISTANCE = 32  # keeps the search linear on long chains
@@ -68,7 +69,7 @@ def _element_order(transpose: Node) -> Array:
     kept = next((axis for axis, source in enumerate(perm) if axis != source), len(perm))
     require(kept, "it moves the batch axis")
     sizes = [size for size in shape[kept:] if isinstance(size, int)]
-    require(len(sizes) == len(shape) - kept, "the axes that it moves have dynamic sizes; pass --input-shape")
+    require(len(sizes) == len(shape) - kept, "the axes that it moves have dynamic sizes", flag="--input-shape")
     return np.arange(math.prod(sizes)).reshape(sizes).transpose([axis - kept for axis in perm[kept:]]).ravel()
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import constant_tensor
 from optimizer.rewrite import Context, Pass, Patch, require, rule
-from passes.gna.layers import DIAGONAL_MARK, SUMS, is_signal, origin
+
+from .layers import DIAGONAL_MARK, SUMS, is_signal, origin
 
 _WITH_BIAS = ("Conv", "Gemm", "MatMul")
 
@@ -26,7 +27,7 @@ def tile_scale_and_shift(node: Node, context: Context[None]) -> Patch | None:
         return None  # one number needs no table, and a bias belongs to the layer before it
     require(x.shape == steps[-1].output.shape, "its constants make the tensor larger")
     sample = [size for size in shape[1:] if isinstance(size, int)]
-    require(len(sample) == len(shape) - 1, "the size of a sample is dynamic; pass --input-shape")
+    require(len(sample) == len(shape) - 1, "the size of a sample is dynamic", flag="--input-shape")
     elements = math.prod(sample)
     limit = context.target.limits.max_elements or elements
     require(elements <= limit, f"its {elements:,} elements are more than the {limit:,} that the target takes")

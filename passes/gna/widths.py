@@ -6,7 +6,8 @@ from optimizer.graph import Graph, Node, Value
 from optimizer.graph.ir import SINK
 from optimizer.rewrite import Context, Pass, Patch, graph_rule
 from optimizer.targets import Target
-from passes.gna.layers import ALL_POOLS, DIAGONAL_MARK, IDENTITY_MARK, SUMS, Width, is_activation, is_transparent, width
+
+from .layers import ALL_POOLS, DIAGONAL_MARK, IDENTITY_MARK, SUMS, Width, is_activation, is_transparent, width
 
 _READS_NO_DATA = ("Shape", "Size")
 

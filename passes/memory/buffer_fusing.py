@@ -1,13 +1,26 @@
 """`buffer-fusing`: running clDNN's Concats, crops and Reshapes in place, and removing needless reorders."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
-from optimizer.graph import Graph
-from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule
-from passes.memory.recording import record_views
-from passes.simplify.chains.transposes import merge_transposes, unit_transpose_to_reshape
-from passes.simplify.no_ops import remove_no_op_cast, remove_no_op_transpose
+from optimizer.graph import Graph, Node
+from optimizer.ops.arguments import permutation
+from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, rule
+from optimizer.rewrite.registry import find_rule
+from optimizer.rewrite.reshapes import reshape_to
+
+from .recording import record_views
+
+
+@rule("Transpose")
+def unit_transpose_to_reshape(node: Node) -> Patch | None:
+    """Transpose(x) = Reshape(x) if all axes but those of size 1 keep their order."""
+    shape = node.input(0).shape
+    if shape is None or any(a > b for a, b in pairwise(axis for axis in permutation(node) if shape[axis] != 1)):
+        return None
+    patch = Patch(node)
+    return patch.replace(node.output, reshape_to(patch, node.input(0), node.output.shape))
 
 
 @graph_rule
@@ -20,9 +33,7 @@ BUFFER_FUSING = Pass(
     name="buffer-fusing",
     summary="Run Concat, channel Slice and Split, and Reshape in place, and remove reorders that change no bytes.",
     rules=[
-        remove_no_op_cast,
-        remove_no_op_transpose,
-        merge_transposes,
+        *map(find_rule, ("remove-no-op-cast", "remove-no-op-transpose", "merge-transposes")),
         unit_transpose_to_reshape,
         record_fused_buffers,
     ],

@@ -12,7 +12,8 @@ from optimizer.ops.analyses.sameness import node_key
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, option
 from optimizer.targets.hardware import is_hardware_op
-from passes.memory.recording import record_views, views_under
+
+from .recording import record_views, views_under
 
 _STAGES = RESHAPES | {"Concat", "Pad", "Slice", "Split"}
 
@@ -61,7 +62,7 @@ def _wanted_copies(views: Views, edges: list[Edge], options: Options) -> dict[Ed
         if edge.node.op not in _STAGES or is_hopeless or edge.result.data is not None:
             continue
         if reason := views.copies.get(edge):
-            copies[edge] = reason if reason.startswith(OPTIONAL) else f"required copy: {reason}"
+            copies[edge] = reason if edge in views.optional else f"required copy: {reason}"
         elif not options.eliminate and edge.kind == "join" and _comes_from_hardware(views, edge.source):
             copies[edge] = f"{OPTIONAL}'{edge.source.name}' comes from a hardware op"
     return copies

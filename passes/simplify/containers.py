@@ -106,7 +106,7 @@ def _piece_sizes(node: Node, most: int) -> list[int]:
     require(split is None or node.attr("keepdims"), "runtimes disagree on keepdims=0 with a size for the pieces")
     length, step = known_shape(node.input())[node.attr("axis")], int(given)
     if not isinstance(length, int):
-        raise Refusal("the number of pieces is dynamic; pass --input-shape or --dim")
+        raise Refusal("the number of pieces is dynamic", flag="--input-shape")
     require(0 < length <= most * step, f"it cuts {length} elements into pieces of {step}, and few are used")
     return [min(step, length - start) for start in range(0, length, step)]
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from optimizer.graph import Node, Shape, Value
 from optimizer.graph.tensor import numpy_dtype
+from optimizer.ops.traits import has_common_type
 
 _GLANCE = 256  # bytes
 
@@ -14,11 +14,6 @@ _GLANCE = 256  # bytes
 def is_stored(value: Value | None) -> bool:
     """Whether the file holds the value. Reading it still refuses if a caller may override it."""
     return value is not None and (value.const is not None or value in value.graph.initializers)
-
-
-def has_common_type(value: Value) -> bool:
-    """Whether runtimes have every data movement op for its type. Not so for 8-bit floats and packed types."""
-    return value.dtype <= TensorProto.BFLOAT16
 
 
 def has_constant_operands(node: Node) -> bool:

@@ -16,10 +16,11 @@ from optimizer.ops.cost import node_macs
 from optimizer.ops.traits import is_deterministic
 from optimizer.rewrite import ANY_FEATURE, Context, Pass, Patch, Refusal, Size, graph_rule, option, require, rule
 from optimizer.units import format_size
-from passes.simplify.folding.budget import Budget, budget_of
-from passes.simplify.folding.evaluate import evaluate, with_numpy
-from passes.simplify.folding.groups import Group, computable, connected_groups, result_bytes, without_expansions
-from passes.simplify.folding.kernels import NATIVE_DTYPES, VIEWS, has_kernel
+
+from .folding.budget import Budget, budget_of
+from .folding.evaluate import evaluate, with_numpy
+from .folding.groups import Group, computable, connected_groups, result_bytes, without_expansions
+from .folding.kernels import NATIVE_DTYPES, VIEWS, has_kernel
 
 _FEW_ELEMENTS = 8  # up to here a narrow constant is a setting, not a quantized weight
 _ATTEMPTS = 4  # how many layers of results are left to run time in search of a group that does not grow
@@ -47,8 +48,8 @@ def fold_small_node(node: Node, context: Context[Options]) -> Patch | None:
     if not has_kernel(node) or (reads_values and max(sizes) >= LARGE) or (group := Group([node])).growth > 0:
         return None
     try:
-        _check_foldable(node, context.options)
-        return _replacement(group, with_numpy(group), budget_of(node.model))
+        _check_foldable(node, context)
+        return _replacement(group, with_numpy(group), budget_of(context))
     except Refusal:
         return None  # fold-regions meets the node too, and says why
 
@@ -61,16 +62,16 @@ def fold_regions(graph: Graph, context: Context[Options]) -> Iterator[Patch | Re
         is_constant = all(value is None or value.const or value.producer in foldable for value in node.inputs)
         if is_constant and _is_candidate(node) and not (node.op == "Identity" and node.input().const):
             try:
-                _check_foldable(node, context.options)
+                _check_foldable(node, context)
                 foldable[node] = None
             except Refusal as refusal:
-                yield Refusal(refusal.reason, node)
+                yield refusal.at(node)
     if foldable:
         yield from _fold(list(foldable), context)
 
 
 def _fold(nodes: list[Node], context: Context[Options]) -> Iterator[Patch | Refusal]:
-    budget = budget_of(context.model)
+    budget = budget_of(context)
     chosen: list[Group] = []
     for _ in range(_ATTEMPTS):
         nodes, expansions = without_expansions(nodes, budget.portion)
@@ -123,11 +124,12 @@ def _is_candidate(node: Node) -> bool:
     return all(value.container is None for value in node.outputs) and any(value.uses for value in node.outputs)
 
 
-def _check_foldable(node: Node, options: Options) -> None:
+def _check_foldable(node: Node, context: Context[Options]) -> None:
+    options = context.options
     require(is_deterministic(node), "its result is random")
     require(not _dequantizes(node), "folding it would store a quantized weight in a wider type")
     require(node.op not in QUANTIZATION, "runtimes look for it to tell that a layer is quantized")
-    if failure := budget_of(node.model).failures.get(node.output.name):
+    if failure := budget_of(context).failures.get(node.output.name):
         raise Refusal(failure)
     for value in node.outputs:
         if not value.name:

@@ -9,12 +9,12 @@ from optimizer.graph import Graph, Node, Value
 from optimizer.graph.operands import known_integer
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.ops.analyses.sameness import Content, graph_key
-from optimizer.ops.traits import MEASURES, RECURRENT
+from optimizer.ops.traits import MEASURES, RECURRENT, has_common_type
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
 from optimizer.shapes.contradictions import contradiction_in
 from optimizer.shapes.control import control_shapes
-from passes.simplify import containers
-from passes.simplify.facts import has_common_type
+
+from . import containers
 
 _LOOKAHEAD = 200  # nodes after an If that are searched for a contradiction
 _CONDITION_STEPS = 8
@@ -103,7 +103,7 @@ def drop_failing_branch(graph: Graph, context: Context[None]) -> Iterator[Patch 
                 try:
                     yield (_take_branch if _tests_a_size(node) else _take_only_branch)(node, working[0])
                 except Refusal as refusal:
-                    yield Refusal(refusal.reason, node)
+                    yield refusal.at(node)
 
 
 def _tests_a_size(node: Node) -> bool:

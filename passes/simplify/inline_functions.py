@@ -14,8 +14,9 @@ from optimizer.graph.proto.read import graph_from_proto
 from optimizer.graph.schemas import find_schema
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, graph_rule, option, require
 from optimizer.units import format_size
-from passes.simplify.folding.budget import budget_of
-from passes.simplify.functions import without_unused_imports
+
+from .folding.budget import budget_of
+from .functions import without_unused_imports
 
 _Functions = Mapping[FunctionKey, FunctionProto]
 _SUFFIX_BYTES = 4  # what makes the name in another copy unique
@@ -42,7 +43,7 @@ def inline_calls(graph: Graph, context: Context[Options]) -> Iterator[Patch | Re
     if not pending:
         return
     growth, sites = _growth(pending, functions, model)
-    budget = budget_of(model)
+    budget = budget_of(context)
     fits = growth <= max(budget.allowance - budget.growth, context.options.max_growth)
     budget.growth += growth * fits
     while pending:
@@ -56,7 +57,7 @@ def inline_calls(graph: Graph, context: Context[Options]) -> Iterator[Patch | Re
                 yield Patch(call).edit_header(lambda header: _add_imports(header, imports))
             patch = _inlined(call, functions[key])
         except Refusal as refusal:
-            yield Refusal(refusal.reason, call)
+            yield refusal.at(call)
             continue
         yield patch
         for node in reversed(patch.nodes):

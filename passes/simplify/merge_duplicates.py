@@ -4,7 +4,6 @@ from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterator
 
 from optimizer.graph import Graph, Node, Value
-from optimizer.graph.schemas import find_schema
 from optimizer.ops.analyses.quantization import is_inside_unit
 from optimizer.ops.analyses.sameness import Content, node_key
 from optimizer.ops.traits import is_deterministic
@@ -45,7 +44,7 @@ def _merge_weights(graph: Graph, visible: ChainMap[Content, Value], repeated: se
 
 @graph_rule
 def merge_equal_nodes(graph: Graph, context: Context[None]) -> Iterator[Patch]:
-    """f(x) = f(x), for a standard op f that is not random."""
+    """f(x) = f(x), for an op f that is known not to be random."""
     if graph.owner is None:
         yield from _merge_nodes(graph, [], {})
 
@@ -83,7 +82,7 @@ def _is_mergeable(node: Node) -> bool:
         return False
     if node.model.has_marks and node.mark:
         return False
-    return find_schema(node.op, node.opset) is not None and is_deterministic(node)
+    return is_deterministic(node)
 
 
 MERGE_DUPLICATES = Pass(

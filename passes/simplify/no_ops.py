@@ -13,9 +13,10 @@ from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.arguments import axis_of, pads_of, permutation, ranges_of, reduced_axes
 from optimizer.ops.traits import RESHAPES, is_training
 from optimizer.rewrite import Context, Pass, Patch, require, rule
-from passes.simplify.facts import broadcasts_into, has_constant_operands, is_stored, uniform_value
-from passes.simplify.pieces import piece_of
-from passes.simplify.ranges import range_of
+
+from .facts import broadcasts_into, has_constant_operands, is_stored, uniform_value
+from .pieces import piece_of
+from .ranges import range_of
 
 _NEUTRAL = {
     "Add": 0,

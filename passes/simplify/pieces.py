@@ -5,7 +5,8 @@ from typing import NamedTuple
 from optimizer.graph import Node, Value
 from optimizer.ops.arguments import IndexRange, axis_of, ranges_of
 from optimizer.rewrite import Patch, Refusal
-from passes.simplify.facts import has_constant_operands
+
+from .facts import has_constant_operands
 
 
 class Piece(NamedTuple):

@@ -14,7 +14,8 @@ from optimizer.graph.tensor import FLOATS, numpy_dtype
 from optimizer.ops.features import is_reviewed
 from optimizer.ops.traits import SELECTIONS
 from optimizer.rewrite import Context
-from passes.simplify.facts import uniform_value
+
+from .facts import uniform_value
 
 _LONGEST_AXIS = 2**31
 _ROUNDING = 1.1

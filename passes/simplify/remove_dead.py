@@ -6,7 +6,8 @@ from operator import gt
 from optimizer.graph import Graph, Node, Value
 from optimizer.ops.traits import RECURRENT
 from optimizer.rewrite import Context, Pass, Patch, graph_rule, require, rule
-from passes.simplify.functions import without_unused_imports
+
+from .functions import without_unused_imports
 
 # Ops that compute the same whichever of their optional outputs are asked for.
 _WITH_OPTIONAL_OUTPUTS = ("Dropout", "LayerNormalization", "MaxPool", "SoftmaxCrossEntropyLoss", "Unique")

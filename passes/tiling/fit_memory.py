@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 from optimizer.graph import Graph
 from optimizer.memory.dynamic import dynamic_inputs
-from optimizer.memory.plan import plan_memory
+from optimizer.memory.ordering import find_better_orders
+from optimizer.memory.planner import plan_memory
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, option
 from optimizer.rewrite.apply import apply
 from optimizer.units import parse_size
-from passes.memory.schedule import find_better_orders
-from passes.tiling.emit.patch import tile_graph
-from passes.tiling.search.fitting import Attempt, Fitter, copy_model, moved_to
-from passes.tiling.search.waiting import shrink_waiting
-from passes.tiling.sections.timeline import Timeline
+
+from .emit.patch import tile_graph
+from .search.fitting import Attempt, Fitter, copy_model, moved_to
+from .search.waiting import shrink_waiting
+from .sections.timeline import Timeline
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ from optimizer.graph import Graph, Node
 from optimizer.memory.dynamic import dynamic_inputs
 from optimizer.ops.cuts import Direction
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, graph_rule, option
-from passes.tiling.emit.patch import Tiling, tile_graph
-from passes.tiling.search.estimate import Estimate
-from passes.tiling.search.paths import cuts_columns
-from passes.tiling.search.recompute import with_recomputation
-from passes.tiling.sections.section import Section, sections_ending_at
-from passes.tiling.sections.timeline import Timeline, works_in_place
+
+from .emit.patch import Tiling, tile_graph
+from .search.estimate import Estimate
+from .search.paths import cuts_columns
+from .search.recompute import with_recomputation
+from .sections.section import Section, sections_ending_at
+from .sections.timeline import Timeline, works_in_place
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def dilated_conv_to_dense(conv: Node, context: Context[None]) -> Patch | None:
         return patch.replace_node(conv, patch.copy(conv, dilations=None))
     batch, _, *sizes = known_shape(conv.input(0))
     axes = [_Axis(window, size) for window, size in zip(windows, sizes, strict=True) if isinstance(size, int)]
-    require(len(axes) == len(windows), "the height and width of its input are dynamic; pass --input-shape")
+    require(len(axes) == len(windows), "the height and width of its input are dynamic", flag="--input-shape")
     require(all(axis.output_size > 0 for axis in axes), "its input is smaller than its kernel")
     filters, inputs_per_group = fixed_shape(conv.input(1))[:2]
     images = _sub_images(patch, conv.input(0), batch, inputs_per_group * conv.attr("group"), axes)

@@ -24,7 +24,7 @@ def fc_to_conv(layer: Node) -> Patch | None:
         require(x.const is None, "its constant is the first factor, not the second")
         require(not matrix.made_by("ConstantOfShape"), f"its weights '{matrix.name}' are filled in at run time")
         return None
-    require(layer.opset >= 7, "the model's opset is below 7; pass --opset")
+    require(layer.opset >= 7, "the model's opset is below 7", flag="--opset")
     require(matrix.rank in (1, 2), "its weights are a stack of matrices")
     require(matrix.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16), "only float32 and float16 have a Conv kernel")
     require(constant_tensor(matrix).size, "its weights are empty")
@@ -59,7 +59,7 @@ def _as_output(patch: Patch, result: Value, layer: Node) -> Value:
             return patch.reshape(result, shape)
     # Without allowzero, a 0 in the target copies a size. Only on the first axis is that size 0 too.
     is_filled = shape is not None and all(ordered(patch.graph, 1, size) for size in shape[1:])
-    require(is_filled or layer.opset >= 14, "its result may be empty, which needs allowzero; pass --opset 14")
+    require(is_filled or layer.opset >= 14, "its result may be empty, which needs allowzero", opset=14)
     leading = patch.op("Slice", patch.op("Shape", layer.input(0)), starts=[0], ends=[-1])
     columns = np.array(constant_tensor(layer.input(1)).shape[1:], np.int64)
     return patch.op("Reshape", result, patch.op("Concat", leading, columns, axis=0), allowzero=None if is_filled else 1)

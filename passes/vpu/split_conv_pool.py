@@ -8,7 +8,8 @@ from optimizer.graph.windows import Window, windows_of
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, option, require, rule
 from optimizer.targets.hardware import hardware_obstacles
 from optimizer.units import format_size
-from passes.vpu.channels import conv_for_channels, copy_for_channels, nodes_up_to_pool, parameter_shape
+
+from .channels import conv_for_channels, copy_for_channels, nodes_up_to_pool, parameter_shape
 
 TILE_MARK = "tile of a Conv"
 
@@ -61,7 +62,7 @@ def _channel_bytes(result: Value) -> int:
     for count in rows:
         size *= count
     if not isinstance(size, int):
-        raise Refusal("the height and width of its result are dynamic; pass --input-shape")
+        raise Refusal("the height and width of its result are dynamic", flag="--input-shape")
     return size
 
 

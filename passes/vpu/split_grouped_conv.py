@@ -2,7 +2,8 @@
 
 from optimizer.graph import Node
 from optimizer.rewrite import Pass, Patch, require, rule
-from passes.vpu.channels import conv_for_channels, parameter_shape
+
+from .channels import conv_for_channels, parameter_shape
 
 
 @rule("Conv")

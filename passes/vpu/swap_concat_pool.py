@@ -4,8 +4,9 @@ from optimizer.graph import Node
 from optimizer.graph.operands import known_shape
 from optimizer.ops.traits import ACTIVATIONS
 from optimizer.rewrite import Pass, Patch, Refusal, rule
-from passes.vpu.channels import copy_for_channels, nodes_up_to_pool, read_elsewhere
-from passes.vpu.split_conv_pool import SPLIT_CONV_POOL
+
+from .channels import copy_for_channels, nodes_up_to_pool, read_elsewhere
+from .split_conv_pool import SPLIT_CONV_POOL
 
 
 @rule("Concat")
@@ -24,7 +25,7 @@ def move_above_concat(concat: Node) -> Patch | None:
     for index, part in enumerate(concat.reads(), start=1):
         size = known_shape(part)[1]
         if not isinstance(size, int):
-            raise Refusal(f"the number of channels of '{part.name}' is dynamic; pass --input-shape")
+            raise Refusal(f"the number of channels of '{part.name}' is dynamic", flag="--input-shape")
         if size:
             suffix = f"@input={index}/{len(concat.inputs)}"
             results.append(copy_for_channels(patch, followers, concat.output, part, range(start, start + size), suffix))

@@ -2,8 +2,8 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
-from cli.main import opt as command
 from examples.conv_pool import build
+from onnx_opt_cli.main import opt as command
 
 
 @pytest.fixture

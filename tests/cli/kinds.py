@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from tests.harness import parse
+from optimizer.testing import parse
 
 SHAPE = (1, 8, 8, 8)
 _FIXED = "g (float[1,8,8,8] x) => (float[1,8,8,8] y)"

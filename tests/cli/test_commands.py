@@ -5,8 +5,8 @@ import onnx
 import pytest
 from click.shell_completion import ShellComplete
 
-from cli.main import opt as command
-from tests.harness import parse
+from onnx_opt_cli.main import opt as command
+from optimizer.testing import parse
 
 
 def test_compare(opt):

@@ -8,7 +8,7 @@ import pytest
 
 from optimizer import job
 from optimizer.rewrite import registry
-from tests.harness import assert_equivalent, parse
+from optimizer.testing import assert_equivalent, parse
 
 DYNAMIC = """g (float[N,16,H,W] x) => (float[N,256,?,?] y) {
     c = Conv<pads=[1,1,1,1]>(x, w) y = MaxPool<kernel_shape=[3,3], strides=[2,2]>(c) }"""
@@ -143,12 +143,12 @@ def test_an_option_before_a_command(opt):
 
 @pytest.mark.parametrize(("fault", "cause"), [(MemoryError, "out of memory"), (KeyError, "unexpected KeyError")])
 def test_an_unforeseen_failure_is_reported_and_stops_no_other_model(opt, monkeypatch, fault, cause):
-    def load(path, real=job.load):
+    def load(path, real=job.load_any):
         if path == "first.onnx":
             raise fault
         return real(path)
 
-    monkeypatch.setattr(job, "load", load)
+    monkeypatch.setattr(job, "load_any", load)
     [line] = opt("first.onnx", "model.onnx", "--no-verify", "--report", "r.json", code=2).stderr.splitlines()
     assert cause in line
     assert [each["exit_code"] for each in json.loads(Path("r.json").read_text())["models"]] == [2, 0]

@@ -17,8 +17,8 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
-from cli.main import opt as root
-from cli.optimize import optimize
+from onnx_opt_cli.main import opt as root
+from onnx_opt_cli.optimize import optimize
 from optimizer.runtime import child, launch
 from tests.cli.kinds import KINDS, SHAPE, store
 from tests.optimizer.io.stored import contents
@@ -82,7 +82,7 @@ def reused_children():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "prestart", lambda: None)
-        patch.setattr(child, "obtain_child", lambda: idle.pop() if idle else launch.obtain_child())
+        patch.setattr(child, "obtain_child", lambda name: idle.pop() if idle else launch.obtain_child(name))
         patch.setattr(child, "end_child", keep)
         patch.setattr(child.Runtime, "abort", lambda self: None)
         yield

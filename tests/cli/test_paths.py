@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from optimizer import job
 from optimizer.io import staging
 from optimizer.io.load import data_files_named_by
-from tests.harness import parse
+from optimizer.testing import parse
 from tests.optimizer.io.stored import contents, store, which
 
 

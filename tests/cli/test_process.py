@@ -3,6 +3,7 @@
 import os
 import pty
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import onnx
 import psutil
 import pytest
 
-from tests.harness import parse
+from optimizer.testing import parse
 
 OPT = Path(sys.executable).with_name("opt")
 ROOT = Path(__file__).parents[2]
@@ -27,7 +28,9 @@ ENDLESS = """g (float[2] x) => (float[2] y) <int64 n = {1000000000000}, bool t =
 
 def test_the_wheel_runs_among_a_user_s_own_modules(folder, tmp_path_factory):
     place = tmp_path_factory.mktemp("installed")
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", place], cwd=ROOT, check=True)
+    source = shutil.copytree(ROOT, place / "source", ignore=shutil.ignore_patterns(".*", "build", "corpus", "tests"))
+    build = f"from setuptools.build_meta import build_wheel; build_wheel({str(place)!r})"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
     venv.create(place)
     python, [wheel] = place / "bin" / "python", place.glob("*.whl")
     subprocess.run(
@@ -35,7 +38,13 @@ def test_the_wheel_runs_among_a_user_s_own_modules(folder, tmp_path_factory):
     )
     [packages] = place.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    for name in ("optimizer", "passes", "cli", "numpy"):
+    installed = {path.name for path in packages.iterdir() if (path / "__init__.py").exists()}
+    assert installed == {"optimizer", "onnx_opt_cli", "onnx_opt_passes"}
+    for name in ("passes", "cli"):
+        Path(f"{name}.py").write_text("raise SystemExit(99)")
+    Path("script.py").write_text("from optimizer import optimize; print(optimize('model.onnx').report['changed'])")
+    assert subprocess.run([python, "script.py"], capture_output=True, text=True).stdout == "True\n"
+    for name in ("optimizer", "numpy"):
         Path(f"{name}.py").write_text("raise SystemExit(99)")
     for command in ("opt", "onnx-opt"):
         arguments = ["model.onnx", "--target", "vpu", "--report", "r.html"]
@@ -45,11 +54,12 @@ def test_the_wheel_runs_among_a_user_s_own_modules(folder, tmp_path_factory):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys; from cli.main import opt; opt(['--help'], standalone_mode=False); sys.exit(str(sys.modules))"
+    script = "import sys; from onnx_opt_cli.main import opt; opt(['--help'], standalone_mode=False); "
+    script += "sys.exit(str(sys.modules))"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False).stderr.split(
         "'"
     )
-    assert "cli.main" in modules
+    assert "onnx_opt_cli.main" in modules
     assert not {"numpy", "onnx", "onnxruntime", "rich", "jinja2"} & set(modules)
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import onnx
 import pytest
 
-from tests.harness import parse
+from optimizer.testing import parse
 
 HEADER = '<ir_version: 10, opset_import: ["": 17, "com.microsoft": 1, "local": 1]>\n'
 MODELS = {
     "custom op": """(float[1,1024,1024] x) => (float[1,1024,1024] y) {
-        u = com.microsoft.Gelu(x) b = Sin(u) c = Cos(u) y = Mul(b, c) }""",
+        u = com.microsoft.Inverse(x) b = Sin(u) c = Cos(u) y = Mul(b, c) }""",
     "data": "(float[64] x) => (int64 y) { r = Relu(x) u = NonZero(r) y = ReduceSum<keepdims=0>(u) }",
     "sequence": "(float[4,8] x, int64 i) => (float[1,8] y) { u = SplitToSequence(x) y = SequenceAt(u, i) }",
     "strings": "(float[4] x) => (float[4] y) { u = Cast<to=8>(x) y = Cast<to=1>(u) }",

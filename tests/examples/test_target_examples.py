@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-from tests.harness import assert_equivalent, random_feeds
+from optimizer.testing import assert_equivalent, random_feeds
 from tests.passes.gna.checker import violations
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

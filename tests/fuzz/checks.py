@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from optimizer import testing
 from optimizer.errors import UsageError
 from optimizer.graph.proto.read import nested_node_protos, subgraph_protos
 from optimizer.io.load import load_model
@@ -39,13 +40,13 @@ class Verdict(NamedTuple):
 
 def rewritten(case, skip=()):
     opset = case.opset if case.opset and _has_form_at_opset(case) else None
-    return harness.rewrite(case.model, None, case.target, skip, opset=opset)
+    return testing.rewrite(case.model, None, case.target, skip, opset=opset)
 
 
 def _has_form_at_opset(case):
     """Not if the conversion is refused, or if onnxruntime lacks a kernel there or its optimizer goes wrong."""
     try:
-        converted = harness.rewrite(case.model, [], opset=case.opset).model
+        converted = testing.rewrite(case.model, [], opset=case.opset).model
     except UsageError:
         return False
     try:
@@ -70,12 +71,12 @@ def judge(case, skip=()):
         if outcome.model == case.model:
             return Verdict([])
         onnx.checker.check_model(outcome.model, full_check=True)
-        assert harness.interface(outcome.model) == harness.interface(case.model), "the interface changed"
+        assert testing.interface(outcome.model) == testing.interface(case.model), "the interface changed"
         if case.is_default:
             size = case.model.ByteSize()
             assert outcome.model.ByteSize() <= size + max(4096, size // 100), "the file grew"
         stage = "second run"
-        again = harness.rewrite(outcome.model, None, case.target, skip).fired
+        again = testing.rewrite(outcome.model, None, case.target, skip).fired
         assert not again, again
         for mode in sorted({mode for run in case.runs for mode in run.modes}):
             stage = f"loading{mode}"
@@ -103,7 +104,7 @@ def _compare(case, run, session, outcome):
     unstable, tolerance = False, _tolerance(case.model)
     for index, (expected, actual) in enumerate(zip(run.outputs, results, strict=True)):
         try:
-            harness.assert_close(expected, actual, tolerance)
+            testing.assert_close(expected, actual, tolerance)
         except AssertionError:
             if not (
                 _is_rounding(case, run.feeds, index, expected, actual)
@@ -121,7 +122,7 @@ def with_modes(model, runs):
 
     def holds(run, mode):
         try:
-            harness.assert_close(run.outputs, session(mode).run(None, run.feeds), tolerance)
+            testing.assert_close(run.outputs, session(mode).run(None, run.feeds), tolerance)
         except Exception:
             return False
         return True
@@ -149,7 +150,7 @@ def _is_float16_rounding(model, outcome, feeds, index):
     if not _has_float16(model) or "attention-from-softmax" in outcome.fired:
         return False
     try:
-        harness.assert_close(*(run_widened(each, feeds)[index] for each in (model, outcome.model)), 5e-3)
+        testing.assert_close(*(run_widened(each, feeds)[index] for each in (model, outcome.model)), 5e-3)
     except AssertionError:
         return False
     return True

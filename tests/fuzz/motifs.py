@@ -13,11 +13,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from optimizer import testing
 from optimizer.io.load import load_model
 from optimizer.ops.traits import RANDOM
-from optimizer.pipeline import build_pipeline
-from optimizer.targets import load_target
-from tests import harness
+from optimizer.pipeline import build_pipeline, load_target
 
 LIBRARY = Path(__file__).with_name("motifs.jsonl")
 _PER_RULE = 8
@@ -39,7 +38,7 @@ def motifs_by_rule():
 
 
 def build(entry):
-    return harness.parse(entry["text"], **{name: tuple(shape) for name, shape in entry["weights"].items()})
+    return testing.parse(entry["text"], **{name: tuple(shape) for name, shape in entry["weights"].items()})
 
 
 def _entry(model):
@@ -56,7 +55,7 @@ def _entry(model):
 
 
 def pytest_configure():
-    original = harness.rewrite
+    original = testing.rewrite
 
     def recording(model, *arguments, **settings):
         outcome = original(model, *arguments, **settings)
@@ -65,7 +64,7 @@ def pytest_configure():
                 _seen[rule][model.SerializeToString()] = len(set(outcome.fired))
         return outcome
 
-    harness.rewrite = recording
+    testing.rewrite = recording
 
 
 def pytest_unconfigure():
@@ -84,7 +83,7 @@ def pytest_unconfigure():
             except onnx.parser.ParseError:
                 continue
             runs = any(runnable_case(model, Random(seed)) for seed in range(5))
-            if runs and rule in harness.rewrite(model, None, opset=load_model(model).opset).fired:
+            if runs and rule in testing.rewrite(model, None, opset=load_model(model).opset).fired:
                 entries.append(entry)
             if len(entries) == _PER_RULE:
                 break

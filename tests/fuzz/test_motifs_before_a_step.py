@@ -3,6 +3,7 @@ from contextlib import suppress
 import numpy as np
 from onnx import TensorProto, helper, printer
 
+from optimizer import testing
 from tests import harness
 from tests.fuzz import motifs
 
@@ -18,10 +19,10 @@ def test_values_before_a_step_keep_every_digit():
                 model.graph.output.append(helper.make_value_info(f"{info.name}_floor", info.type))
             feeds, expected = None, None
             with suppress(Exception):  # random inputs do not suit every motif; onnxruntime's errors have no common base
-                feeds = harness.random_feeds(model)
+                feeds = testing.random_feeds(model)
                 expected = harness.run(model, feeds)
             # Where onnxruntime rounds a chain of float16 ops depends on the nodes around it.
             if floats and expected and "float16" not in printer.to_text(model):
-                np.testing.assert_equal(harness.run(harness.rewrite(model, None).model, feeds), expected, rule)
+                np.testing.assert_equal(harness.run(testing.rewrite(model, None).model, feeds), expected, rule)
                 compared += 1
     assert compared > 200

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from tests import harness
+from optimizer import testing
 from tests.fuzz import checks, motifs
 from tests.fuzz.campaign import run_campaign
 from tests.fuzz.generator import generate, runnable_case
@@ -47,5 +47,5 @@ def test_a_wrong_rewrite_is_reported(right, wrong, stage, monkeypatch):
     cases = [runnable_case(right, Random(seed)) for seed in range(6)]
     wrong.graph.output[0].CopyFrom(right.graph.output[0])
     assert not any(checks.judge(case).fault for case in cases)
-    monkeypatch.setattr(harness, "rewrite", lambda *_, **__: harness.Outcome(wrong, [], [], []))
+    monkeypatch.setattr(testing, "rewrite", lambda *_, **__: testing.Outcome(wrong, [], [], []))
     assert any((checks.judge(case).fault or "").startswith(stage) for case in cases)

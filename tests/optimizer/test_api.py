@@ -1,10 +1,18 @@
+import pickle
+import re
+import subprocess
+import sys
+from functools import partial
+
 import onnx
 import pytest
 
 from examples.conv_pool import build
-from optimizer import MismatchError, UsageError, compare, optimize, plan
-from optimizer.rewrite import Pass, rule
-from tests.harness import parse
+from optimizer import MismatchError, ModelError, UsageError, compare, inspect, optimize, plan
+from optimizer.keywords import OptimizeKeywords
+from optimizer.rewrite import Pass, Patch, graph_rule, require, rule
+from optimizer.settings import Settings
+from optimizer.testing import parse
 from tests.wrong_pass import WRONG
 
 
@@ -51,8 +59,8 @@ def test_none_is_the_default_and_any_collection_is_a_list():
 
 
 def test_what_is_no_model_is_refused():
-    with pytest.raises(UsageError, match="not bytes"):
-        optimize(build().SerializeToString())
+    with pytest.raises(UsageError, match="not GraphProto"):
+        optimize(build().graph)
 
 
 def test_an_opset_from_the_future_is_not_rewritten():
@@ -77,3 +85,92 @@ def test_a_scale_that_only_an_annotation_names_is_kept():
     )
     kept = {tensor.name for tensor in optimize(model).to_proto().graph.initializer}
     assert kept & {"scale", "shift"} == {"scale"}
+
+
+CHAIN = parse("g (float[2000] x) => (float[2000] y) { i = Identity(x) y = Add(i, w) }", w=(2000,))
+
+
+@pytest.mark.parametrize(
+    ("call", "keyword"),
+    [
+        (plan, "memory_budget"),
+        (plan, "opset"),
+        (inspect, "output"),
+        (inspect, "rtol"),
+        (partial(compare, CHAIN), "target"),
+        (partial(compare, CHAIN), "verify"),
+        (optimize, "timeline"),
+    ],
+)
+def test_a_keyword_that_a_function_does_not_honour_is_rejected(call, keyword):
+    with pytest.raises(UsageError, match=f"'{keyword}' would have no effect"):
+        call(CHAIN, **{keyword: "1KB"})
+
+
+def test_every_setting_is_a_keyword_or_the_command_s_own():
+    assert {*OptimizeKeywords.__annotations__, "passes", "timeline", "command_inputs"} == set(Settings._fields)
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
+def test_bytes_and_results_are_models(kind):
+    result = optimize(kind(CHAIN.SerializeToString()))
+    assert result.to_proto() == optimize(CHAIN).to_proto()
+    assert compare(kind(CHAIN.SerializeToString()), result) and inspect(result)["ops"] == {"Add": 1}
+    again = optimize(result, opset=21).report
+    assert again["before"] == result.report["after"] and again["after"]["opset"] == 21
+
+
+@pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (b"model.onnx", "not an ONNX model")])
+def test_bytes_that_are_no_model(content, cause):
+    with pytest.raises(ModelError, match=cause):
+        optimize(content)
+
+
+def test_a_pickled_result_opens_in_another_process_without_its_files(tmp_path):
+    onnx.save(CHAIN, tmp_path / "m.onnx")
+    result = optimize(tmp_path / "m.onnx", plan=True)
+    expected, pickled = (result.report, result.plan, result.to_proto()), pickle.dumps(result)
+    (tmp_path / "m.onnx").unlink()
+    script = "import pickle, sys; r = pickle.load(sys.stdin.buffer); r.save(sys.argv[1]); "
+    script += "pickle.dump((r.report, r.plan), sys.stdout.buffer)"
+    answer = subprocess.run([sys.executable, "-c", script, tmp_path / "o.onnx"], input=pickled, capture_output=True)
+    assert (*pickle.loads(answer.stdout), onnx.load(tmp_path / "o.onnx")) == expected
+    for use in (pickle.dumps, optimize):
+        with pytest.raises(ModelError, match="weights are gone"):
+            use(result)
+
+
+def wrong_value(node):
+    return node.input()
+
+
+def wrong_item(graph, context):
+    yield graph
+
+
+def no_generator(graph, context):
+    return Patch(graph)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "warning"),
+    [
+        (rule("Add")(wrong_value), "rule wrong-value failed on node 'y' .* returned Value, not a Patch"),
+        (graph_rule(wrong_item), "rule wrong-item failed .* yielded Graph, not a Patch"),
+        (graph_rule(no_generator), "rule no-generator failed .* returned Patch, and has to yield"),
+    ],
+)
+def test_a_rule_that_returns_the_wrong_type_is_named(wrong, warning):
+    [given] = optimize(CHAIN, Pass("wrong", "", [wrong])).report["warnings"]
+    assert re.search(warning, given), given
+
+
+def test_a_near_miss_says_as_data_what_would_lift_it():
+    @rule("Add")
+    def needs_more(node):
+        require(False, "it is too old", opset=19)
+
+    report = optimize(CHAIN, Pass("needy", "", [needs_more])).report
+    [miss] = report["passes"][0]["missed"]
+    assert (miss["flag"], miss["opset"], miss["reason"]) == ("--opset", 19, "it is too old; pass --opset 19")
+    assert report["hints"] == ["--opset 19 would allow 1 more rewrite"]

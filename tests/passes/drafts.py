@@ -7,7 +7,8 @@ import onnx
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from tests.harness import NEWEST_OPSET, check, run
+from optimizer.testing import check
+from tests.harness import NEWEST_OPSET, run
 
 _MOVED_TO_INPUTS = {"Slice": 10, "Clip": 11, "Split": 13}
 

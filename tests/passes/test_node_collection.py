@@ -12,6 +12,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
+from optimizer import testing
 from tests import harness
 
 OPSETS = (harness.NEWEST_OPSET, 24, 21)  # onnxruntime lacks kernels for the newest versions of some ops
@@ -115,14 +116,14 @@ def outcome_of(case, constant):
     model, feeds = passing_form(case, constant)
     if model is None:
         return FAILS_IN_ONNXRUNTIME
-    result = harness.rewrite(model, None)
+    result = testing.rewrite(model, None)
     if not result.fired:
         return "unchanged"
     onnx.checker.check_model(result.model, full_check=True)
-    assert harness.interface(result.model) == harness.interface(model)
+    assert testing.interface(result.model) == testing.interface(model)
     assert result.model.ByteSize() <= model.ByteSize() + max(4096, model.ByteSize() // 100), "the file grew"
     assert_expected(case.data_sets[0][1], run(result.model, feeds), case)
-    assert harness.rewrite(result.model, None).fired == [], "a second run changed it"
+    assert testing.rewrite(result.model, None).fired == [], "a second run changed it"
     return "rewritten"
 
 
@@ -143,4 +144,4 @@ def test_expected_outputs_survive(cases, constant):
 def test_every_case_is_written_back_equal(cases):
     assert len(cases) > 2000
     for case in cases:
-        assert harness.rewrite(case.model, []).model == case.model, case.name
+        assert testing.rewrite(case.model, []).model == case.model, case.name

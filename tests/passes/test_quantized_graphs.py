@@ -9,7 +9,8 @@ import onnx
 import pytest
 
 from optimizer.rewrite import QUANTIZED_UNITS, Pass, Patch, rule
-from tests.harness import check, check_refused, onnxruntime, parse, random_feeds, rewrite
+from optimizer.testing import check, check_refused, parse, random_feeds, rewrite
+from tests.harness import onnxruntime
 from tests.passes.simplify.cases import graph
 
 CNN = graph(

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.harness import check, parse
+from optimizer.testing import check, parse
 
 POOL = "MaxPool<kernel_shape=[1,1]>"
 

@@ -7,11 +7,10 @@ from onnx import TensorProto
 
 from optimizer.edits.opset.draft import Draft, adapts
 from optimizer.edits.opset.indexing import move_attributes
-from optimizer.graph import Node, Refusal
+from optimizer.graph import Refusal
 from optimizer.graph.operands import constant_tensor
 from optimizer.graph.tensor import dtype_name, numpy_dtype
 
-_MOVERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _NEW_SETTINGS = {
     ("Pad", 19): ("mode", ["wrap"]),
     ("Resize", 19): ("coordinate_transformation_mode", ["half_pixel_symmetric"]),
@@ -244,30 +243,6 @@ def quantized_type(draft: Draft) -> None:
                 raise Refusal("it needs a zero point there, and the shape of its scale is not known")
             draft.set_input(2, draft.constant(np.zeros(shape), numpy_dtype(to)))
         draft.set("output_dtype", None)
-
-
-@adapts(v21="DequantizeLinear")
-def moved_int8(draft: Draft) -> None:
-    """onnxruntime's default optimizations move the op past these readers, and from opset 21 on break int8 doing so."""
-    node = draft.node
-    constants = [value.const for value in node.inputs[1:] if value and value.const and value.const.size == 1]
-    if not draft.rises or len(constants) < 2 or constants[1].dtype != TensorProto.INT8:
-        return
-    if (node.input().made_by("QuantizeLinear") or node).input().const is not None:
-        return
-    for reader in node.output.readers:
-        if reader.op in _MOVERS and not _is_quantized(reader):
-            raise Refusal(
-                f"from opset 21 on, onnxruntime fails to load a model in which {reader.op} reads dequantized int8 "
-                "and its result is not quantized; pass --opset 20"
-            )
-
-
-def _is_quantized(mover: Node) -> bool:
-    pending = [mover]
-    for node in pending:
-        pending += node.output.readers if node.op in _MOVERS else ()
-    return any(node.op == "QuantizeLinear" for node in pending)
 
 
 @adapts(v23="DequantizeLinear")

@@ -1,22 +1,26 @@
 """Converting a whole model: its graphs, its functions and its header."""
 
+from collections.abc import Callable
+
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
 from optimizer.edits.opset.nodes import convert_node
 from optimizer.edits.opset.signature import tensor_type
 from optimizer.errors import UsageError
-from optimizer.graph import Graph, Refusal
+from optimizer.graph import Graph, Node, Refusal
 from optimizer.graph.ir import standard_opset
 from optimizer.graph.proto.write import Skeleton
 from optimizer.graph.schemas import find_schema
 from optimizer.io.load import build_model
 
+_Vetting = Callable[[Node, int], None]
+
 OLDEST_OPSET = 7
 """onnxruntime runs nothing older, and broadcasting worked in another way."""
 
 
-def convert_opset(skeleton: Skeleton, version: int) -> Skeleton:
-    """The same model at another version of the standard domain. The given skeleton is not changed."""
+def convert_opset(skeleton: Skeleton, version: int, vet: _Vetting = lambda node, version: None) -> Skeleton:
+    """A copy of the model at another version of the standard domain. `vet` may refuse to take a node there."""
     newest, own = defs.onnx_opset_version(), standard_opset(skeleton.proto)
     if not OLDEST_OPSET <= version <= newest:
         raise UsageError(f"cannot convert to opset {version}; choose one from {OLDEST_OPSET} to {newest}")
@@ -30,7 +34,7 @@ def convert_opset(skeleton: Skeleton, version: int) -> Skeleton:
     model = build_model(Skeleton(proto, skeleton.blobs))
     gains_initializers = False
     for graph in reversed(list(model.graph.graphs())):  # inner ones first, since a converted node copies its subgraphs
-        gains_initializers |= _convert_graph(graph, version)
+        gains_initializers |= _convert_graph(graph, version, vet)
         _forget_placeholder_sizes(graph.proto, proto.graph)
     _set_versions(proto, version, gains_initializers)
     return Skeleton(proto, skeleton.blobs)
@@ -46,12 +50,13 @@ def _copy_without_functions(source: ModelProto) -> ModelProto:
     return copy
 
 
-def _convert_graph(graph: Graph, version: int) -> bool:
+def _convert_graph(graph: Graph, version: int, vet: _Vetting) -> bool:
     """Returns whether the graph has gained initializers."""
     nodes: list[NodeProto] = []
     is_changed = False
     for node in graph.members:
         try:
+            vet(node, version)
             converted = convert_node(node, version)
         except Refusal as refusal:
             raise UsageError(

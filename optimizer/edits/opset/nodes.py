@@ -2,55 +2,28 @@
 
 from functools import cache
 
-from onnx import NodeProto, TensorProto, defs
+from onnx import NodeProto, defs
 
 from optimizer.edits.opset import adapters, before_7, indexing, windows  # noqa: F401 (they fill ADAPTERS)
 from optimizer.edits.opset.draft import ADAPTERS, Draft
 from optimizer.edits.opset.revisions import is_plain
 from optimizer.edits.opset.signature import check_types, fit_signature
 from optimizer.graph import Node, Refusal
-from optimizer.graph.schemas import attribute_defaults, attribute_types, find_schema
-from optimizer.graph.tensor import dtype_name
-from optimizer.ops.traits import RANDOM
-
-_NO_KERNEL_FROM = {
-    **dict.fromkeys(("Affine", "Crop", "DynamicSlice", "GRUUnit", "GivenTensorFill", "ImageScaler"), 10),
-    **dict.fromkeys(("ParametricSoftplus", "Scale", "ScaledTanh"), 10),
-    **dict.fromkeys((*RANDOM, "GlobalLpPool", "MaxRoiPool", "RoiAlign"), 22),
-    "Swish": 25,
-    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear", "Optional", "OptionalGetElement", "OptionalHasElement"), 28),
-}
-"""The opset from which onnxruntime no longer loads an op. Those of opset 10 were never part of the standard."""
-
-_TYPED_KERNEL_FROM: dict[tuple[str, int], int] = {
-    ("Clip", TensorProto.DOUBLE): 12,
-    ("DepthToSpace", TensorProto.INT8): 11,
-    ("DepthToSpace", TensorProto.UINT8): 11,
-    ("GridSample", TensorProto.DOUBLE): 20,
-    ("Max", TensorProto.DOUBLE): 8,
-    ("MaxPool", TensorProto.DOUBLE): 8,
-    ("Min", TensorProto.DOUBLE): 8,
-}
-"""The first opset in which onnxruntime loads an op of a type that the standard allows earlier."""
-
-_STANDARDIZED = {"LayerNormalization": 17, "ThresholdedRelu": 10}
-"""Ops that onnxruntime had in the standard domain before the standard took them over with the same meaning."""
+from optimizer.graph.schemas import STANDARDIZED, attribute_defaults, attribute_types, find_schema
 
 
 def convert_node(node: Node, version: int) -> list[NodeProto] | None:
     """The nodes that stand for this one at another opset, or None if it stays as it is. It needs inferred shapes."""
-    if node.opset < (limit := _NO_KERNEL_FROM.get(node.op, 0)) <= version:
-        raise Refusal(f"onnxruntime cannot run that op from opset {limit} on; pass --opset {limit - 1}")
     old, new = find_schema(node.op, node.opset), find_schema(node.op, version)
     if (old and old.since_version) == (new and new.since_version):
         return None
     if new is None:
         raise Refusal("that opset has no such op")
-    if old is None and node.op not in _STANDARDIZED:
+    if old is None and node.op not in STANDARDIZED:
         raise Refusal("it is a custom op, and would become the standard op of that name")
     draft = Draft(node, version)
     if old is None:
-        draft.opset = _STANDARDIZED[node.op]
+        draft.opset = STANDARDIZED[node.op]
     while revision := _next_revision(draft.op, draft.opset, version):
         _cross(draft, revision)
     new = find_schema(draft.op, version)
@@ -58,8 +31,6 @@ def convert_node(node: Node, version: int) -> list[NodeProto] | None:
     fit_signature(draft, new)
     if draft.op != "Constant":  # one of a type that the opset lacks becomes an initializer
         check_types(draft, old, new)
-    if node.outputs and version < (first := _TYPED_KERNEL_FROM.get((node.op, node.output.dtype), 0)) <= node.opset:
-        raise Refusal(f"onnxruntime runs that op on {dtype_name(node.output.dtype)} only from opset {first} on")
     return draft.nodes()
 
 

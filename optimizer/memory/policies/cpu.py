@@ -11,7 +11,7 @@ from bisect import bisect_right
 from optimizer.graph import Node, Value
 from optimizer.memory.edges import Edge, is_marked_copy
 from optimizer.memory.layout import compact_size, is_contiguous, offset_of, shape_of
-from optimizer.memory.load import Load
+from optimizer.memory.liveness import LiveBytes
 from optimizer.memory.views import Link, Views
 from optimizer.ops.registry import OPS
 from optimizer.ops.traits import is_training
@@ -112,7 +112,7 @@ class _Planner:
         views = self._views
         cells = [self._cell(value) for value in views.lifetimes.first]
         blocks = ((*cell.span, self._size(cell)) for cell in dict.fromkeys(cells))
-        load = Load(len(views.lifetimes.steps), blocks)
+        load = LiveBytes(len(views.lifetimes.steps), blocks)
         # A crop first: if its result were in a Concat already, it could not be a view of its source.
         # Only a join into a graph output goes before that, since it takes its parts out of the arena altogether.
         waiting = sorted(self._nestings, key=lambda nesting: self._turn(nesting[1][0]))
@@ -177,7 +177,7 @@ class _Planner:
         if possible:
             self._nestings.append((step, possible))
 
-    def _nest_some(self, step: int, edges: list[Edge], load: Load, peak: int) -> list[Edge]:
+    def _nest_some(self, step: int, edges: list[Edge], load: LiveBytes, peak: int) -> list[Edge]:
         """Nest all of a node's edges, or else single ones. Returns those that would raise the load too far."""
         possible: dict[_Cell, Edge] = {}
         for edge in edges:
@@ -238,7 +238,7 @@ class _Planner:
         assert edge.starts is not None
         return self.cells[edge.whole].offset + offset_of(edge.starts, self._views.root_strides(edge.whole))
 
-    def _nest(self, edges: list[Edge], load: Load, peak: int) -> bool:
+    def _nest(self, edges: list[Edge], load: LiveBytes, peak: int) -> bool:
         root = self.cells[edges[0].whole].root
         parts = [self.cells[edge.part] for edge in edges]
         first = min(cell.span[0] for cell in (root, *parts))

@@ -2,12 +2,11 @@
 
 from optimizer.graph import Value
 from optimizer.memory.edges import Edge
-from optimizer.memory.load import Block, Load
+from optimizer.memory.liveness import Block, LiveBytes
 from optimizer.memory.views import Views
 from optimizer.targets.hardware import is_hardware_op
 
 OPTIONAL = "optional copy: "
-"""Starts the reason of a copy that is kept only so that a hardware op can write to CMX."""
 
 
 def choose_views(views: Views) -> None:
@@ -64,6 +63,7 @@ def _eliminate_copies(views: Views, edges: list[Edge], cmx: "_Cmx") -> None:
             views.link(edge.source, whole, edge.starts)
         return
     views.copies.update(dict.fromkeys(edges, OPTIONAL + reason))
+    views.optional.update(edges)
 
 
 class _Cmx:
@@ -71,7 +71,7 @@ class _Cmx:
 
     def __init__(self, views: Views, results: list[Value]) -> None:
         self._views = views
-        self._load = Load(len(views.lifetimes.steps))
+        self._load = LiveBytes(len(views.lifetimes.steps))
         self._held: dict[Value, Block] = {}
         self.parents: list[Value] = []
         for value in results:

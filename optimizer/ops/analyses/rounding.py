@@ -12,7 +12,7 @@ from optimizer.graph import Refusal
 from optimizer.graph.ir import Model, Node, Value, once_per_sweep
 from optimizer.graph.proto.functions import callee_key, function_key
 from optimizer.graph.proto.read import nested_node_protos
-from optimizer.graph.tensor import FLOATS, Tensor, numpy_dtype
+from optimizer.graph.tensor import FLOATS, Tensor, is_float, numpy_dtype
 from optimizer.ops.analyses.downstream import Sensitivity
 from optimizer.ops.analyses.quantization import DEQUANTIZE, INTEGER_PRODUCTS
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
@@ -134,9 +134,11 @@ def _is_scattered(value: Value) -> bool:
         node = (each := pending[-1]).producer
         if each in known:
             pending.pop()
+        elif node and _has_quantized_weights(node):
+            known[each] = True
         elif node is None or node.op in _SATURATING or node.op == "Sign" or (node.inputs and _rounds(node, 0)):
             known[each] = False
-        elif node.op in INTEGER_PRODUCTS or (node.op in _LAYERS and any(map(_looks_trained, node.reads()[:2]))):
+        elif node.op in _LAYERS and any(map(_looks_trained, node.reads()[:2])):
             known[each] = True
         else:
             results = [result for body in node.subgraphs for result in body.outputs]
@@ -147,6 +149,12 @@ def _is_scattered(value: Value) -> bool:
                 selects = node.op in ("Concat", "Where") or node.subgraphs
                 known[each] = bool(inputs) and (all if selects else any)(known[source] for source in inputs)
     return known[value]
+
+
+def _has_quantized_weights(node: Node) -> bool:
+    is_layer = "::" in node.op and (OPS[node.op].macs or OPS[node.op].tables) and _is_float(node.output)
+    weights = (value for value in node.reads() if value.const and (value.rank or 0) > 1)
+    return node.op in INTEGER_PRODUCTS or bool(is_layer and any(not is_float(value.dtype) for value in weights))
 
 
 def _may_be_scattered(value: Value) -> bool:

@@ -27,7 +27,7 @@ def _elementwise(node: Node) -> Shape | None:
 
 
 def _cut_broadcasting(node: Node, axis: int) -> Cut:
-    require(node.opset >= 7, "it broadcasts by the rules of an opset before 7; pass --opset")
+    require(node.opset >= 7, "it broadcasts by the rules of an opset before 7", flag="--opset")
     return aligned(node, axis, range(len(node.inputs)))
 
 

@@ -86,6 +86,6 @@ register(_MERGERS, Op(_reduce, cut=_cut_reduction, partial_cuts=_partial_reducti
 register("ArgMax ArgMin", Op(lambda node: _reduced(node, [axis_of(node)])))
 register("BatchNormalization", Op(_batch_normalization, cut=_cut_per_channel))
 register("InstanceNormalization", Op(like_first_input, cut=_cut_per_channel))
-register("LayerNormalization", Op(_layer_normalization, cut=_cut_normalization))
+register("LayerNormalization", Op(_layer_normalization, lambda node: node.attr("stash_type"), cut=_cut_normalization))
 register("LogSoftmax RMSNormalization Softmax", Op(like_first_input, cut=_cut_normalization))
 register("GroupNormalization Hardmax LpNormalization MeanVarianceNormalization", Op(like_first_input))

@@ -6,9 +6,9 @@ have one shape, so a streamed region needs the sum of its layers' buffers where 
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 from optimizer.graph import Graph, Node, Value
-from optimizer.memory.load import Load
 from optimizer.ops.traits import GLOBAL_POOLS, POOLS, RESHAPES
 
 _BLOCKED = {"Conv", *POOLS, *GLOBAL_POOLS}
@@ -32,9 +32,9 @@ class _Buffers:
         return block
 
 
-def runtime_footprint(graph: Graph) -> int:
-    # Each node has three steps: reordering its inputs, computing, and reordering its result.
-    last_use = {value: 3 * index + 1 for index, node in enumerate(graph.nodes) for value in node.reads()}
+def runtime_buffers(graph: Graph, last_readers: Mapping[Value, int]) -> list[tuple[int, int, int]]:
+    """First step, last step and bytes of each. A node has three steps: reordering inputs, computing, and reordering."""
+    last_use = {value: 3 * index + 1 for value, index in last_readers.items()}
     last_use.update(dict.fromkeys(graph.outputs, 3 * len(graph.nodes)))
     buffers, blocked = _Buffers(), set[Value]()
     homes: dict[Value, list[int]] = {}
@@ -59,7 +59,7 @@ def runtime_footprint(graph: Graph) -> int:
                 homes[value][1] = max(homes[value][1], last)
             elif value.name and value.const is None:
                 homes[value] = buffers.take(value, now, last)
-    return Load(3 * len(graph.nodes) + 1, [(first, last, size) for first, last, size in buffers.blocks]).peak()
+    return [(first, last, size) for first, last, size in buffers.blocks]
 
 
 def _host(node: Node, blocked: set[Value], last_use: dict[Value, int], now: int) -> Value | None:

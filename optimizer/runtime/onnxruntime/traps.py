@@ -6,20 +6,21 @@ from itertools import islice
 
 from onnx import TensorProto
 
-from optimizer.graph import Model, Node, Refusal, Value
+from optimizer.graph import Model, Node, Refusal, Value, require
 from optimizer.graph.ir import SINK, once_per_sweep
 from optimizer.ops.analyses.downstream import Sensitivity
 from optimizer.ops.analyses.effect import Effect
 from optimizer.ops.arguments import axis_slices
 from optimizer.ops.elements import INTEGER_RANGES
-from optimizer.ops.floors import are_positive
+from optimizer.ops.floors import are_positive, ordered
 from optimizer.ops.traits import MEASURES, POOLS
 
 STATES_SIZE = "states a size that onnx infers wrongly"
 """The mark of a Reshape that has to stay the only reader of its input."""
 
-_PROPAGATING = frozenset(("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"))
-_READERS = _PROPAGATING | {"Cast", "Concat", "Expand", "MatMul", "QuantizeLinear", SINK}
+PROPAGATING = frozenset(("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"))
+"""The ops past which onnxruntime moves quantization."""
+_READERS = PROPAGATING | {"Cast", "Concat", "Expand", "MatMul", "QuantizeLinear", SINK}
 _MOST_MOVES = 32  # keeps a pass linear
 _BAD_TARGET = "it puts -1 beside the constant 0 in a Reshape of an empty tensor"
 _QUANTIZED_OUTPUT = "it rounds an output that is also moved into a QuantizeLinear"
@@ -59,7 +60,7 @@ def _trap_of_readers(effect: Effect) -> str | None:
         if model.has_marks and change > 0 and has_disputed_size(value):
             return "it mistakes the size of the operand"
         if model.is_quantized and change < 0:
-            if is_left_alone and model.opset >= 21 and value.made_by(*_PROPAGATING) and _is_dequantized_int8(value):
+            if is_left_alone and model.opset >= 21 and value.made_by(*PROPAGATING) and _is_dequantized_int8(value):
                 return "it fails on moved int8"
             is_output_and_moved = len(value.uses) + change == 2 and value.is_output
             if is_output_and_moved and any(_moves_into_quantization(x) for x in value.readers if x not in effect.dead):
@@ -165,7 +166,7 @@ def _trap(node: Node, index: int, value: Value) -> str | None:
     if node.op in ("Cast", "MatMul"):
         return "it crashes on a Transpose of the first axis" if _crashes_product(node, value) else None
     if node.op == "QuantizeLinear":
-        if index == 0 and value.dtype != node.input(1).dtype and value.made_by(*_PROPAGATING):
+        if index == 0 and value.dtype != node.input(1).dtype and value.made_by(*PROPAGATING):
             return "it fails to move a quantization whose scale has another type than its data"
         return _QUANTIZED_OUTPUT if index == 0 and any(each.is_output for each in _before_moves(value)[1:]) else None
     if index == 0 and node.model.is_quantized and _moves_into_quantization(node) and value.is_output:
@@ -199,7 +200,7 @@ def _crashes_product(node: Node, value: Value) -> bool:
 
 def _moves_into_quantization(node: Node) -> bool:
     for _ in range(_MOST_MOVES):
-        if node.op not in _PROPAGATING or (reader := node.output.only_reader) is None:
+        if node.op not in PROPAGATING or (reader := node.output.only_reader) is None:
             break
         if (node := reader).op == "QuantizeLinear":
             return True
@@ -209,7 +210,7 @@ def _moves_into_quantization(node: Node) -> bool:
 def _before_moves(value: Value) -> list[Value]:
     """The value, and those that it was moved from."""
     values = [value]
-    while len(values) < _MOST_MOVES and (move := values[-1].made_by(*_PROPAGATING)):
+    while len(values) < _MOST_MOVES and (move := values[-1].made_by(*PROPAGATING)):
         values.append(move.input())
     return values
 
@@ -267,3 +268,9 @@ def _is_measured(value: Value) -> bool:
 def _has_zero(value: Value) -> bool:
     sizes = value.const if value.dtype == TensorProto.INT64 else None
     return sizes is not None and sizes.blob is None and not sizes.array().all()
+
+
+def require_plain_normalization(x: Value, root: Value) -> None:
+    """onnxruntime may take x / Sqrt(...) for a normalization, whose kernel adds no axes and refuses an empty one."""
+    is_plain = x.rank == root.rank and (not x.shape or root.shape == x.shape or ordered(x.graph, 1, x.shape[-1]))
+    require(is_plain, "onnxruntime could fuse it into a normalization that does not fit")

@@ -14,7 +14,7 @@ from optimizer.graph.tensor import holds_floats, onnx_dtype
 from optimizer.inputs.probes import Probe
 from optimizer.inputs.random_values import Style
 from optimizer.ops.traits import is_deterministic
-from optimizer.runtime.child import CrashError, HangError, RunError
+from optimizer.runtime.errors import CrashError, HangError, RunError
 from optimizer.verify.edits.runner import Runner, unchecked
 from optimizer.verify.edits.stacking import are_distinct, keeps_apart, measure_batch
 from optimizer.verify.local.check import rounding_error

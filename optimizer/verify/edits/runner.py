@@ -12,14 +12,15 @@ from optimizer.edits.shape_edit import Place, ShapeEdit
 from optimizer.errors import InconclusiveError, ModelError, OptError, UsageError
 from optimizer.graph.proto.write import Skeleton
 from optimizer.inputs.datasets import Datasets
-from optimizer.inputs.probes import Probe, Prober
+from optimizer.inputs.probes import InputSettings, Probe, Prober
 from optimizer.inputs.random_values import Style
 from optimizer.io.load import build_model
-from optimizer.runtime.child import CrashError, HangError, MissingKernelError, RunError, Runtime
+from optimizer.runtime.child import Runtime
+from optimizer.runtime.errors import CrashError, HangError, LibraryError, MissingKernelError, RunError, brief
 from optimizer.shapes.declared import is_fixed
 from optimizer.verify.interface import declared_inputs, is_invalid
 from optimizer.verify.runs.piecewise import Piecewise
-from optimizer.verify.runs.records import Run, brief
+from optimizer.verify.runs.records import Run
 from optimizer.verify.runs.seeds import Seeds
 from optimizer.verify.runs.session import Session
 from optimizer.verify.settings import VerifySettings
@@ -32,18 +33,18 @@ class Runner:
     def __init__(self, edit: ShapeEdit, settings: VerifySettings, runtime: Runtime) -> None:
         self.edit = edit
         self.tolerance = END_TO_END._replace(rtol=settings.rtol, atol=settings.atol)
-        self.seeds = Seeds(edit.original.proto, settings.seed)
+        self.seeds = Seeds(edit.original.proto, settings.inputs.seed)
         self.is_cheap = False
         """Whether the model was quick at the last sizes that inputs were drawn for."""
         self.edited_runs: list[dict[str, list[int]]] = []
         """The shapes that the edited model itself ran on."""
-        self._settings = settings._replace(input_data=(), test_shapes={})
+        self._generated = InputSettings(seed=settings.inputs.seed)
         self._runtime = runtime
         self._open: tuple[Skeleton, Sequence[str], Session | Piecewise] | None = None
         proto = edit.edited.proto
-        self._given = Datasets(settings.input_data, declared_inputs(proto), required_input_names(proto.graph)).feeds
+        self._given = Datasets(settings.inputs.data, declared_inputs(proto), required_input_names(proto.graph)).feeds
         arrays = {name: fed for feeds in self._given[:1] for name, fed in feeds.items() if isinstance(fed, np.ndarray)}
-        shapes = {**{name: fed.shape for name, fed in arrays.items()}, **settings.test_shapes}
+        shapes = {**{name: fed.shape for name, fed in arrays.items()}, **settings.inputs.shapes}
         self.pinned = {
             axis.place: shapes[name][index]
             for axis in edit.axes
@@ -65,7 +66,7 @@ class Runner:
 
     def _probes(self, sized: Skeleton, turn: int, style: Style, batch: Mapping[str, int]) -> Iterator[Probe]:
         model = build_model(sized)
-        self._prober = prober = Prober(model, model.graph.walk(), self._settings)
+        self._prober = prober = Prober(model, model.graph.walk(), self._generated)
         self.is_cheap = prober.is_cheap
         for probe in itertools.islice(prober.attempts(turn, style, []), _ATTEMPTS):
             feeds = {name: self._overlaid(name, fed, batch.get(name)) for name, fed in probe.feeds.items()}
@@ -120,7 +121,7 @@ class Runner:
         try:
             session.open()
         except RunError as error:
-            if self._settings.blames_library(error):
+            if isinstance(error, LibraryError):
                 raise UsageError(f"--custom-op-library: {brief(error)}") from None
             if not isinstance(error, MissingKernelError):
                 raise

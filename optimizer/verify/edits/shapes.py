@@ -7,7 +7,7 @@ from optimizer.edits.interface import with_sizes
 from optimizer.edits.shape_edit import Axis, Place, ShapeEdit
 from optimizer.errors import InconclusiveError, UsageError
 from optimizer.io.load import build_model
-from optimizer.runtime.child import CrashError, HangError, RunError, Runtime
+from optimizer.runtime.errors import CrashError, HangError, RunError
 from optimizer.shapes import find_contradiction
 from optimizer.verify.edits.batch import BatchCheck
 from optimizer.verify.edits.runner import Runner
@@ -17,8 +17,7 @@ from optimizer.verify.tolerance import measure
 
 def check_shape_edit(edit: ShapeEdit, settings: VerifySettings) -> str:
     """Raises a `UsageError` if the edit is wrong, and an `InconclusiveError` if it may be. Returns what was shown."""
-    settings.require_libraries()
-    with Runtime(settings.timeout, settings.custom_op_libraries, any_opset=True) as runtime:
+    with settings.runtime() as runtime:
         runner = Runner(edit, settings, runtime)
         try:
             return _check(runner)

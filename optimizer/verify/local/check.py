@@ -12,12 +12,11 @@ from optimizer.graph.order import in_dependency_order
 from optimizer.graph.tensor import holds_floats, onnx_dtype
 from optimizer.graph.wiring import Wiring, reads
 from optimizer.inputs.probes import Probe
-from optimizer.runtime.child import MissingKernelError
+from optimizer.runtime.errors import MissingKernelError, brief
 from optimizer.runtime.fragment import Header
 from optimizer.verify.local.history import Anchors, Claim
 from optimizer.verify.runs.baseline import Baseline
 from optimizer.verify.runs.interpreter import Environment, Failure, Interpreter
-from optimizer.verify.runs.records import brief
 from optimizer.verify.tolerance import (
     END_TO_END,
     LOCAL,
@@ -70,7 +69,7 @@ class LocalCheck:
         self.cancelling: list[Value] = []
         """Values within rewrites whose rounding is all that was left of a result."""
         self.baseline = baseline
-        header = Header(baseline.original, model)
+        header = Header(model, baseline.original)
         self._environment = Environment(baseline.runtime, header, baseline.seeds, is_new, not baseline.loads, set())
         self._wiring = wiring
         self._samples: dict[int, list[tuple[Any, Any]]] = {}

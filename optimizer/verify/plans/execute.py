@@ -12,23 +12,28 @@ from onnx import TensorProto
 
 from optimizer.errors import InconclusiveError
 from optimizer.graph import Array, Graph, Model, Node, Tensor, Value
+from optimizer.graph.proto.write import model_to_skeleton
 from optimizer.memory.layout import shape_of
 from optimizer.memory.plan import Plan
-from optimizer.runtime.child import RunError, Runtime
+from optimizer.runtime.child import Runtime
+from optimizer.runtime.errors import RunError
+from optimizer.runtime.fragment import Fragment, Header, stored_content
 from optimizer.verify.plans.buffers import Buffers
-from optimizer.verify.plans.kernels import run_model, run_node
+from optimizer.verify.runs.seeds import Seeds
+from optimizer.verify.tolerance import LOCAL, measure
 
 _ITERATIONS = 3
 """Every iteration of a loop uses the same addresses, so only the first few are executed in the buffers."""
-_TOLERANCE = 1e-4
 _ADVICE = "pass --no-verify to accept the static check alone"
 
 
 def verify_plan(model: Model, plan: Plan, feeds: Mapping[str, Any], runtime: Runtime) -> None:
     """Raise MismatchError, naming the first wrong tensor, unless the plan computes what onnxruntime does."""
+    skeleton = model_to_skeleton(model)
+    seeds = Seeds(skeleton.proto, 0)
     try:
-        expected = run_model(model, feeds, runtime)
-        actual = _Machine(plan, runtime).run_model(model.graph, feeds)
+        expected = runtime.evaluate(seeds.stamped(skeleton, model.graph.walk()), feeds)
+        actual = _Machine(plan, runtime, Header(model), seeds).run_model(model.graph, feeds)
     except RunError as error:
         raise InconclusiveError(f"the memory plan cannot be executed: {error}; {_ADVICE}") from None
     except MemoryError:
@@ -38,30 +43,18 @@ def verify_plan(model: Model, plan: Plan, feeds: Mapping[str, Any], runtime: Run
         value.dtype == TensorProto.FLOAT16 for node in plan.views.lifetimes.steps for value in node.outputs
     )
     for value, wanted, got in zip(model.graph.outputs, expected, actual, strict=True):
-        if not rounds_differently and not _is_close(wanted, got):
+        if not rounds_differently and not measure(wanted, got, LOCAL).agrees:
             raise InconclusiveError(
                 f"every tensor kept its value in the memory plan, but onnxruntime gives another '{value.name}' "
                 f"node by node than for the whole model; {_ADVICE}"
             )
 
 
-def _is_close(expected: Any, actual: Any) -> bool:
-    if isinstance(expected, list):
-        return len(expected) == len(actual) and all(map(_is_close, expected, actual))
-    if isinstance(expected, dict):
-        return list(expected) == list(actual) and _is_close([*expected.values()], [*actual.values()])
-    expected, actual = np.asarray(expected), np.asarray(actual)
-    if expected.dtype.kind in "iubOU" or expected.shape != actual.shape:
-        return np.array_equal(expected, actual)
-    if expected.tobytes() == actual.tobytes():
-        return True
-    peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    return np.allclose(actual, expected, rtol=0, atol=_TOLERANCE * peak, equal_nan=True)
-
-
 class _Machine:
-    def __init__(self, plan: Plan, runtime: Runtime) -> None:
+    def __init__(self, plan: Plan, runtime: Runtime, header: Header, seeds: Seeds) -> None:
         self._plan = plan
+        self._header = header
+        self._seeds = seeds
         self._runtime = runtime
         self._buffers = Buffers(plan)
         self._outside: dict[Value, Any] = {}
@@ -87,7 +80,9 @@ class _Machine:
     def _run_node(self, node: Node) -> None:
         when = f"when node '{node.label}' reads it"
         computed = [value for value in dict.fromkeys(node.reads()) if value in self._buffers or value in self._outside]
-        results = run_node(node, {value: self._load(value, when) for value in computed}, self._runtime)
+        inputs, outputs = {value: self._load(value, when) for value in computed}, [v for v in node.outputs if v.name]
+        fragment = Fragment(self._header, [node], inputs, outputs, stamp=self._seeds.stamp_node)
+        results = dict(zip(outputs, self._runtime.evaluate(fragment.model, fragment.feeds), strict=True))
         for value, content in results.items():
             self._store(value, content, self._still_to_write(node, value))
         if node.subgraphs:
@@ -160,7 +155,6 @@ class _Machine:
             return self._buffers.read(value, when)
         if value in self._outside:
             return self._outside[value]
-        stored = value.const or value.graph.initializers.get(value)
-        if not isinstance(stored, Tensor):
+        if not isinstance(stored := stored_content(value), Tensor):
             raise InconclusiveError(f"the memory plan cannot be executed: '{value.name}' has no value; {_ADVICE}")
         return stored.array()

@@ -11,11 +11,11 @@ from optimizer.graph.dims import evaluate, symbols
 from optimizer.graph.proto.functions import custom_nodes_of
 from optimizer.graph.proto.write import Skeleton
 from optimizer.inputs.probes import Probe, Prober
-from optimizer.runtime.child import CrashError, HangError, MissingKernelError, RunError, Runtime
+from optimizer.runtime.errors import CrashError, HangError, LibraryError, MissingKernelError, RunError, brief
 from optimizer.verify.interface import is_invalid
 from optimizer.verify.runs.interpreter import UnloadableError
 from optimizer.verify.runs.piecewise import Piecewise
-from optimizer.verify.runs.records import Rerun, Run, brief
+from optimizer.verify.runs.records import Rerun, Run
 from optimizer.verify.runs.search import RunSearch
 from optimizer.verify.runs.seeds import Seeds
 from optimizer.verify.runs.session import Session
@@ -27,13 +27,12 @@ from optimizer.verify.verdict import Verification, listed
 class Baseline:
     def __init__(self, original: Skeleton, model: Model, settings: VerifySettings, rival: Model | None = None) -> None:
         """Reads `model`, the original's IR, before it returns. `rival` is a second model for which there is no log."""
-        settings.require_libraries()
         self.settings = settings
+        self.runtime = settings.runtime()
         self.tolerance = END_TO_END._replace(rtol=settings.rtol, atol=settings.atol)
         self.nodes: list[Node] = model.graph.walk()
-        self.prober = Prober(model, self.nodes, settings, rival)
-        self.seeds = Seeds(original.proto, settings.seed)
-        self.runtime = Runtime(settings.timeout, settings.custom_op_libraries, any_opset=True)
+        self.prober = Prober(model, self.nodes, settings.inputs, rival)
+        self.seeds = Seeds(original.proto, settings.inputs.seed)
         self._is_rewritten = rival is None
         self.loads = False
         self.partial: list[Probe] = []
@@ -216,7 +215,7 @@ class Baseline:
             self.runtime.unload()
         except RunError as error:
             self.search.error = error
-            if self.settings.blames_library(error):
+            if isinstance(error, LibraryError):
                 self._raised = UsageError(f"--custom-op-library: {brief(error)}")
         except BaseException as error:
             self._raised = error

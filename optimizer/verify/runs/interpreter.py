@@ -19,8 +19,9 @@ from optimizer.graph.tensor import holds_floats, onnx_dtype
 from optimizer.graph.wiring import Wiring, reads
 from optimizer.inputs.datasets import Feeds
 from optimizer.inputs.random_values import RandomValues
-from optimizer.runtime.child import CrashError, HangError, MissingKernelError, RunError, Runtime
-from optimizer.runtime.fragment import Assembly, Header, stored_content
+from optimizer.runtime.child import Runtime
+from optimizer.runtime.errors import CrashError, HangError, MissingKernelError, RunError
+from optimizer.runtime.fragment import Fragment, Header, stored_content
 from optimizer.runtime.opsets import relabelled
 from optimizer.verify.runs.made_up import body_argument, body_input, made_up
 from optimizer.verify.runs.reference import run_in_reference_evaluator
@@ -164,7 +165,7 @@ class Interpreter:
             else:
                 nodes.append(step)
         try:
-            self._finish(nodes, self._evaluate(self._assemble(nodes)))
+            self._finish(nodes, self._evaluate(self._fragment(nodes)))
         except HangError:
             raise
         except RunError as error:
@@ -174,28 +175,31 @@ class Interpreter:
                 self._run([*nodes[: len(nodes) // 2]])
                 self._run([*nodes[len(nodes) // 2 :]])
 
-    def _assemble(self, nodes: list[Node], as_float32: bool = False) -> Assembly:
+    def _fragment(self, nodes: list[Node], as_float32: bool = False) -> Fragment:
         used = Counter(value for node in nodes for value in self._reads[node])
         outputs = [value for node in nodes for value in node.outputs if self._demand[value] > used[value]]
         made = {value for node in nodes for value in node.outputs}
         inputs = {v: self._content(v) for v in used if v not in made and (as_float32 or not self._is_stored(v))}
         if as_float32:
             inputs = {value: fed.astype(np.float32) if holds_floats(fed) else fed for value, fed in inputs.items()}
-        return Assembly(self._environment.header, self._wiring, self._environment.seeds, nodes, inputs, outputs)
+        header, seeds = self._environment.header, self._environment.seeds
+        return Fragment(header, nodes, inputs, outputs, self._wiring, seeds.stamp_node)
 
-    def _evaluate(self, assembly: Assembly) -> dict[Value, Any]:
-        if not assembly.outputs:
+    def _evaluate(self, fragment: Fragment) -> dict[Value, Any]:
+        if not fragment.outputs:
             return {}
         try:
-            self._environment.runtime.load(assembly.model)
+            self._environment.runtime.load(fragment.model)
         except (CrashError, HangError):
             raise
         except RunError as error:
-            raise UnloadableError(str(error)) from error
-        results = self._environment.runtime.run(assembly.feeds, self._patience)
+            refusal = UnloadableError(str(error))
+            refusal.blame = error.blame
+            raise refusal from error
+        results = self._environment.runtime.run(fragment.feeds, self._patience)
         size = sum(getattr(result, "nbytes", 0) for result in results) // len(results)
         self._exports_per_part = max(2, min(4 * self._exports_per_part, _BYTES_PER_PART // (size + 1), _MAX_NODES))
-        return dict(zip(assembly.outputs, results, strict=True))
+        return dict(zip(fragment.outputs, results, strict=True))
 
     def _without_kernel(self, node: Node) -> dict[Value, Any] | None:
         """Compute a node as the revision before of its op, in float32, or else in onnx's reference evaluator."""
@@ -203,15 +207,15 @@ class Interpreter:
 
         schema = find_schema(node.op, node.opset)
         if schema and is_plain(node.op, schema.since_version) and not node.subgraphs:
-            assembly = self._assemble([node])
-            assembly.model = relabelled(assembly.model, schema.since_version - 1, same_ops_only=False)
+            fragment = self._fragment([node])
+            fragment.model = relabelled(fragment.model, schema.since_version - 1, same_ops_only=False)
             with suppress(UnloadableError):
-                return self._evaluate(assembly)
+                return self._evaluate(fragment)
         contents = [self._content(value) for value in self._reads[node]]
         odd = [each.dtype for each in contents if holds_floats(each) and onnx_dtype(each.dtype) != TensorProto.FLOAT]
         if odd and node.op not in _TYPED_BY_OPERAND:
             try:
-                results = self._evaluate(self._assemble([node], as_float32=True))
+                results = self._evaluate(self._fragment([node], as_float32=True))
             except UnloadableError:
                 pass
             else:
@@ -220,9 +224,9 @@ class Interpreter:
                 return {value: each if keeps[value] else each.astype(odd[0]) for value, each in results.items()}
         if node.subgraphs or not is_standard(node.proto.op_type, node.proto.domain):
             return None
-        assembly = self._assemble([node])
-        outputs = run_in_reference_evaluator(assembly)
-        return None if outputs is None else dict(zip(assembly.outputs, outputs, strict=False))
+        fragment = self._fragment([node])
+        outputs = run_in_reference_evaluator(fragment)
+        return None if outputs is None else dict(zip(fragment.outputs, outputs, strict=False))
 
     def _recover(self, node: Node, error: RunError) -> dict[Value, Any]:
         if isinstance(error, UnloadableError):

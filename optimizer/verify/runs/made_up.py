@@ -14,7 +14,7 @@ from optimizer.inputs.axes import declared_sizes
 from optimizer.inputs.random_values import MAX_ELEMENTS, RandomValues, can_be_drawn
 from optimizer.inputs.roles import Role
 from optimizer.inputs.shape_guesses import Readers, guess_dtype, guess_shape
-from optimizer.runtime.child import RunError
+from optimizer.runtime.errors import RunError
 
 
 def is_declared(value: Value, sizes: Mapping[str, int]) -> bool:

@@ -15,7 +15,8 @@ from optimizer.inputs.probes import Probe, Prober
 from optimizer.inputs.random_values import RandomValues
 from optimizer.io.load import build_model
 from optimizer.ops.traits import MEASURES
-from optimizer.runtime.child import MissingKernelError, OperandError, RunError, Runtime
+from optimizer.runtime.child import Runtime
+from optimizer.runtime.errors import MissingKernelError, OperandError, RunError
 from optimizer.runtime.fragment import Header
 from optimizer.verify.runs.interpreter import Environment, Failure, Interpreter, Step, UnloadableError
 from optimizer.verify.runs.made_up import is_declared
@@ -35,7 +36,7 @@ class Piecewise:
         self._model = build_model(skeleton)
         self._prober = prober
         self._may_make_up = may_make_up
-        header = Header(skeleton, self._model)
+        header = Header(self._model, skeleton)
         self._functions = header.functions
         self._environment = Environment(runtime, header, seeds, lambda node: False, True, set())
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from optimizer.inputs.probes import Probe
-from optimizer.runtime.child import RunError
+from optimizer.runtime.errors import RunError, brief
 from optimizer.verify.tolerance import Difference
 
 
@@ -35,8 +35,3 @@ class Rerun(NamedTuple):
             return f"fails where the original runs ({brief(self.error)})"
         name, difference = next(item for item in self.differences.items() if not item[1].agrees)
         return f"gives other results: output '{name}' {difference}"
-
-
-def brief(error: object) -> str:
-    text = str(error)
-    return text if len(text) <= 300 else f"{text[:300]}..."

@@ -11,10 +11,10 @@ from optimizer.graph import Node
 from optimizer.graph.tensor import holds_floats
 from optimizer.inputs.probes import Probe, Prober
 from optimizer.inputs.random_values import MAX_ELEMENTS
-from optimizer.runtime.child import AbortedError, CrashError, HangError, RunError
+from optimizer.runtime.errors import AbortedError, CrashError, HangError, RunError, brief
 from optimizer.verify.runs.interpreter import UnloadableError
 from optimizer.verify.runs.piecewise import Piecewise
-from optimizer.verify.runs.records import Run, brief
+from optimizer.verify.runs.records import Run
 from optimizer.verify.runs.session import Session
 from optimizer.verify.tolerance import has_non_finite, is_all_nan
 

@@ -1,10 +1,12 @@
-"""One model in onnxruntime, through the crashes that some inputs cause."""
+"""One model in a runtime, through the crashes that some inputs cause."""
 
 from typing import Any
 
 from optimizer.graph.proto.write import Skeleton
 from optimizer.inputs.probes import Probe
-from optimizer.runtime.child import BufferReuseError, CrashError, HangError, Runtime
+from optimizer.runtime.backend import LoadOptions
+from optimizer.runtime.child import Runtime
+from optimizer.runtime.errors import BufferReuseError, CrashError, HangError
 
 
 class Session:
@@ -19,8 +21,8 @@ class Session:
         self._is_open = False
 
     def open(self) -> None:
-        """Load the model, in place of whatever the runtime holds. Random ops start their draws afresh."""
-        self._runtime.load(self._model, self.reuses_buffers)
+        """LiveBytes the model, in place of whatever the runtime holds. Random ops start their draws afresh."""
+        self._runtime.load(self._model, LoadOptions(reuses_buffers=self.reuses_buffers))
         self._is_open = True
 
     def run(self, probe: Probe, patience: float = 1.0) -> dict[str, Any]:
@@ -32,7 +34,7 @@ class Session:
             self._is_open = False
             raise
         except BufferReuseError:
-            # onnxruntime trusts the names, so whether it fails here is the luck of its memory plan.
+            # The runtime trusts the names, so whether it fails here is the luck of its memory plan.
             if self._must_reuse or not (probe.is_unequal and self.reuses_buffers):
                 raise
             self.reuses_buffers = self._is_open = False

@@ -1,9 +1,10 @@
 """Rules that turn a chain of nodes into a shorter one."""
 
 from optimizer.rewrite import Pass
-from passes.simplify.chains import casts, elementwise, reductions, reshapes, transposes
-from passes.simplify.chains.sinking import SINK_TRANSPOSES
-from passes.simplify.chains.slices import MERGE_SLICES
+
+from . import casts, elementwise, reductions, reshapes, transposes
+from .sinking import SINK_TRANSPOSES
+from .slices import MERGE_SLICES
 
 __all__ = ["MERGE_CHAINS", "MERGE_SLICES", "SINK_TRANSPOSES"]
 

@@ -9,16 +9,11 @@ from optimizer.graph.operands import operand
 from optimizer.graph.tensor import WIDE_FLOATS, numpy_dtype
 from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
-from optimizer.ops.floors import ordered
 from optimizer.ops.traits import BROADCASTING
 from optimizer.rewrite import Patch, require, rule
-from passes.simplify.facts import (
-    broadcasts_into,
-    ends_fused_idiom,
-    has_constant_operands,
-    private_producer,
-    uniform_value,
-)
+from optimizer.runtime.onnxruntime.traps import require_plain_normalization
+
+from ..facts import broadcasts_into, ends_fused_idiom, has_constant_operands, private_producer, uniform_value
 
 _MAX_MERGED = 4096  # elements; larger constants stay on disk
 _NEGLIGIBLE = 4  # elements; they take less room than the node that goes
@@ -127,16 +122,10 @@ def absorb_reciprocal(node: Node) -> Patch | None:
         if inner.op == "Reciprocal" or (uniform_value(one) == 1 and broadcasts_into(one.shape, divisor.shape)):
             require_no_step_after(node.output)
             if divisor.made_by("Sqrt"):
-                _require_plain_normalization(node.input(1 - index), divisor)
+                require_plain_normalization(node.input(1 - index), divisor)
             patch = Patch(node)
             return patch.replace(node.output, patch.op("Div", node.input(1 - index), divisor))
     return None
-
-
-def _require_plain_normalization(x: Value, root: Value) -> None:
-    """onnxruntime may take x / Sqrt(...) for a normalization, whose kernel adds no axes and refuses an empty one."""
-    is_plain = x.rank == root.rank and (not x.shape or root.shape == x.shape or ordered(x.graph, 1, x.shape[-1]))
-    require(is_plain, "onnxruntime could fuse it into a normalization that does not fit")
 
 
 @rule("MatMul")

@@ -8,7 +8,8 @@ from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.arguments import reduced_axes
 from optimizer.ops.traits import REDUCTIONS, RESHAPES
 from optimizer.rewrite import Patch, rule
-from passes.simplify.facts import has_constant_operands, private_producer
+
+from ..facts import has_constant_operands, private_producer
 
 
 def _is_settled(reduction: Node) -> bool:

@@ -8,8 +8,9 @@ from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.arguments import axis_of, pads_of, pads_operand, ranges_of, reduced_axes
 from optimizer.ops.traits import BROADCASTING, REDUCTIONS, UNARY
 from optimizer.rewrite import Patch, require
-from passes.simplify.facts import has_constant_operands
-from passes.simplify.pieces import make_slice
+
+from ..facts import has_constant_operands
+from ..pieces import make_slice
 
 _ALONG_ONE_AXIS = ("Concat", "LogSoftmax", "Softmax", "Split")
 _SUMMING = (REDUCTIONS | {"LogSoftmax", "Softmax"}) - {"ReduceMax", "ReduceMin"}

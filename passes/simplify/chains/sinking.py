@@ -7,11 +7,12 @@ from optimizer.graph import Graph, Node, Value
 from optimizer.graph.dims import terms_of
 from optimizer.ops.analyses.quantization import is_in_unit
 from optimizer.ops.arguments import permutation, reduced_axes
-from optimizer.ops.traits import REDUCTIONS
+from optimizer.ops.traits import REDUCTIONS, has_common_type
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
-from passes.simplify.chains.relabel import copy_with_axes, data_inputs
-from passes.simplify.chains.transposes import inverse, transpose
-from passes.simplify.facts import has_common_type, has_constant_operands, private_producer
+
+from ..facts import has_constant_operands, private_producer
+from .relabel import copy_with_axes, data_inputs
+from .transposes import inverse, transpose
 
 _ASSUMED_SIZE = 64  # for a dynamic axis, when comparing how much data two sets of Transposes move
 _MAX_LAYOUTS = 3  # tried for each region, which keeps the search linear
@@ -38,7 +39,7 @@ def cancel_transposes(graph: Graph, context: Context[None]) -> Iterator[Patch | 
                         if patch := _in_better_layout(region):
                             yield patch
                     except Refusal as refusal:
-                        yield Refusal(refusal.reason, seed)
+                        yield refusal.at(seed)
 
 
 def _is_computed(value: Value) -> bool:

@@ -11,8 +11,9 @@ from optimizer.graph.operands import known_shape, operand
 from optimizer.ops.arguments import TO_THE_END, IndexRange, axis_of, pads_of, pads_operand, ranges_of
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
-from passes.simplify.facts import has_constant_operands, private_producer
-from passes.simplify.pieces import Piece, make_slice, piece_of
+
+from ..facts import has_constant_operands, private_producer
+from ..pieces import Piece, make_slice, piece_of
 
 _MAX_OPERANDS = 64  # of a Concat that is searched for each of its readers
 

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.dims import exact_quotient
 from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch, Refusal, rule
-from passes.simplify.chains.reshapes import reshape_to
-from passes.simplify.facts import private_producer
+from optimizer.rewrite.reshapes import reshape_to
+
+from ..facts import private_producer
 
 _LAYOUT_OPS = ("Transpose", *RESHAPES)
 _MAX_CHAIN = 6
@@ -34,16 +34,6 @@ def merge_transposes(node: Node) -> Patch | None:
         return None
     patch, first = Patch(node), permutation(inner)
     return patch.replace(node.output, transpose(patch, inner.input(0), [first[axis] for axis in permutation(node)]))
-
-
-@rule("Transpose")
-def unit_transpose_to_reshape(node: Node) -> Patch | None:
-    """Transpose(x) = Reshape(x) if all axes but those of size 1 keep their order."""
-    shape = node.input(0).shape
-    if shape is None or any(a > b for a, b in pairwise(axis for axis in permutation(node) if shape[axis] != 1)):
-        return None
-    patch = Patch(node)
-    return patch.replace(node.output, reshape_to(patch, node.input(0), node.output.shape))
 
 
 @dataclass(eq=False)

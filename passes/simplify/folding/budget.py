@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from weakref import WeakKeyDictionary
+from typing import Any
 
-from optimizer.graph import Model
-from passes.simplify.folding.groups import Group
+from optimizer.rewrite import Context
+
+from .groups import Group
 
 # Most of the 4 KB or 1% by which a result may exceed its input. The rest is left to other passes.
 _FREE_BYTES = 3400
@@ -47,12 +48,10 @@ class Budget:
         return ordered
 
 
-_budgets: WeakKeyDictionary[Model, Budget] = WeakKeyDictionary()
-
-
-def budget_of(model: Model) -> Budget:
-    if model not in _budgets:
-        constants = (value.const for graph in model.graph.graphs() for value in graph.values())
+def budget_of(context: Context[Any]) -> Budget:
+    if Budget not in context.shared:
+        constants = (value.const for graph in context.model.graph.graphs() for value in graph.values())
         weights = sum(tensor.stored_bytes for tensor in constants if tensor is not None)
-        _budgets[model] = Budget(max(_FREE_BYTES, int(weights * _FREE_SHARE)))
-    return _budgets[model]
+        context.shared[Budget] = Budget(max(_FREE_BYTES, int(weights * _FREE_SHARE)))
+    budget: Budget = context.shared[Budget]
+    return budget

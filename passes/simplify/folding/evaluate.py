@@ -1,18 +1,19 @@
-"""Computing groups: with numpy where every node has a kernel, and otherwise in one run of onnxruntime."""
+"""Computing groups: with numpy where every node has a kernel, and otherwise in one run of the runtime."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 
-from optimizer.graph import Node, Tensor, Value
-from optimizer.graph.proto.write import Skeleton
+from optimizer.graph import Tensor, Value
 from optimizer.ops.traits import MOVES
 from optimizer.rewrite import Refusal, require
-from optimizer.runtime.child import RunError, Runtime
-from passes.simplify.folding.groups import Group
-from passes.simplify.folding.kernels import has_kernel, run_kernel
+from optimizer.runtime.child import Runtime
+from optimizer.runtime.errors import RunError
+
+from .groups import Group
+from .kernels import has_kernel, run_kernel
 
 Results = dict[Value, Tensor]
 
@@ -28,7 +29,7 @@ def evaluate(groups: Sequence[Group], runtime: Runtime) -> Iterator[tuple[Group,
         else:
             batch.append(group)
     if batch:
-        yield from _with_onnxruntime(batch, runtime)
+        yield from _with_runtime(batch, runtime)
 
 
 def with_numpy(group: Group) -> Results:
@@ -41,7 +42,8 @@ def with_numpy(group: Group) -> Results:
                 _check_result(value, tensor)
                 known[value] = tensor
         except Refusal as refusal:
-            raise Refusal(refusal.reason, node) from None
+            refusal.at(node)
+            raise
         for read in node.reads():
             reads_left[read] -= 1
             if not reads_left[read]:
@@ -49,17 +51,20 @@ def with_numpy(group: Group) -> Results:
     return {value: known[value] for value in group.results}
 
 
-def _with_onnxruntime(groups: Sequence[Group], runtime: Runtime) -> Iterator[tuple[Group, Results | Refusal]]:
+def _with_runtime(groups: Sequence[Group], runtime: Runtime) -> Iterator[tuple[Group, Results | Refusal]]:
+    from optimizer.runtime.fragment import Fragment, Header
+
     wanted = [value for group in groups for value in group.results]
+    nodes = [node for group in groups for node in group.nodes]
     try:
-        arrays = runtime.evaluate(_model_of([node for group in groups for node in group.nodes], wanted), {})
+        arrays = runtime.evaluate(Fragment(Header(nodes[0].model), nodes, {}, wanted).model, {})
     except RunError as error:
         if len(groups) == 1:
             culprit = next(node for node in reversed(groups[0].nodes) if not has_kernel(node))
-            yield groups[0], Refusal(f"onnxruntime cannot compute it: {error}", culprit)
+            yield groups[0], Refusal(f"{runtime.name} cannot compute it: {error}", culprit)
         else:
-            yield from _with_onnxruntime(groups[: len(groups) // 2], runtime)
-            yield from _with_onnxruntime(groups[len(groups) // 2 :], runtime)
+            yield from _with_runtime(groups[: len(groups) // 2], runtime)
+            yield from _with_runtime(groups[len(groups) // 2 :], runtime)
         return
     computed = dict(zip(wanted, arrays, strict=True))
     for group in groups:
@@ -68,7 +73,7 @@ def _with_onnxruntime(groups: Sequence[Group], runtime: Runtime) -> Iterator[tup
             for value, tensor in results.items():
                 _check_result(value, tensor)
         except Refusal as refusal:
-            yield group, Refusal(refusal.reason, value.producer)
+            yield group, refusal.at(value.producer)
         else:
             yield group, results
 
@@ -81,29 +86,3 @@ def _check_result(value: Value, tensor: Tensor) -> None:
     if tensor.dtype == TensorProto.FLOAT16 and value.producer.op not in MOVES:
         # Runtimes that compute float16 in float32 never see this overflow.
         require(not np.isinf(tensor.array()).any(), "its result overflows float16")
-
-
-def _model_of(nodes: Sequence[Node], outputs: Sequence[Value]) -> Skeleton:
-    model = nodes[0].model
-    skeleton = Skeleton(ModelProto(ir_version=max(model.ir_version, 4)), model.blobs.copy())
-    skeleton.proto.opset_import.add(domain="", version=model.opset)
-    graph = skeleton.proto.graph
-    graph.name = "constants"
-    names: dict[Value, str] = {}  # values from several scopes may share a name
-
-    def name_of(value: Value | None) -> str:
-        if value is None or not value.name:
-            return ""
-        if value not in names:
-            names[value] = f"v{len(names)}"
-            if value.const is not None:
-                value.const.write_to(graph.initializer.add(), skeleton.blobs)
-                graph.initializer[-1].name = names[value]
-        return names[value]
-
-    for node in nodes:
-        inputs, results = list(map(name_of, node.inputs)), list(map(name_of, node.outputs))
-        graph.node.add(op_type=node.op, input=inputs, output=results, attribute=node.proto.attribute)
-    for value in outputs:
-        graph.output.add(name=names[value]).type.tensor_type.elem_type = value.dtype
-    return skeleton

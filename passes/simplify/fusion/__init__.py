@@ -1,7 +1,8 @@
 """Rules that fold a node into the weights or attributes of its neighbour."""
 
 from optimizer.rewrite import Pass
-from passes.simplify.fusion import gemm, pads, scales
+
+from . import gemm, pads, scales
 
 FUSE_WEIGHTS = Pass(
     name="fuse-weights",

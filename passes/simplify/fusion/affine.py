@@ -10,8 +10,9 @@ from optimizer.graph.operands import constant_array
 from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import is_training
 from optimizer.rewrite import Refusal, require
-from passes.simplify.chains.elementwise import constant_operand
-from passes.simplify.facts import ends_fused_idiom, has_constant_operands
+
+from ..chains.elementwise import constant_operand
+from ..facts import ends_fused_idiom, has_constant_operands
 
 AFFINE_OPS = ("Add", "BatchNormalization", "Div", "Mul", "Neg", "Sub")
 MAX_RUN = 32  # keeps the search linear

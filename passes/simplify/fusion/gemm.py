@@ -6,7 +6,8 @@ from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch, require, rule
-from passes.simplify.facts import broadcasts_into, private_producer
+
+from ..facts import broadcasts_into, private_producer
 
 
 def _is_matrix_product(node: Node) -> bool:

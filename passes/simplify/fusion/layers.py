@@ -11,8 +11,9 @@ from optimizer.graph.operands import constant_array
 from optimizer.graph.tensor import FLOATS, numpy_dtype
 from optimizer.rewrite import Patch, require
 from optimizer.rewrite.patch import Operand
-from passes.simplify.facts import is_stored
-from passes.simplify.fusion.affine import Channels, is_plain_batch_norm
+
+from ..facts import is_stored
+from .affine import Channels, is_plain_batch_norm
 
 LINEAR_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 NORMALIZATIONS = (

@@ -43,7 +43,7 @@ def fuse_pad(node: Node) -> Patch | None:
     if node.op != "Conv":  # a pool fails on an empty input, but not on one that was padded
         sizes = zip(known_shape(pad.input(0))[2:], pads[2:], strict=True)
         is_filled = all(ordered(node.graph, 1, size) for size, amounts in sizes if any(amounts))
-        require(is_filled, "the Pad's input may be empty; pass --input-shape")
+        require(is_filled, "the Pad's input may be empty", flag="--input-shape")
     require_zero_sign_unread(node.output)
     patch = Patch(node)
     return patch.replace_node(node, patch.copy(node, [pad.input(0), *node.inputs[1:]], **attributes))

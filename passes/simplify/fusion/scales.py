@@ -9,8 +9,9 @@ from optimizer.graph.windows import windows_of
 from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch, require, rule
-from passes.simplify.fusion.affine import AFFINE_OPS, MAX_RUN, Affine, channels_after, composed, run_after, run_before
-from passes.simplify.fusion.layers import LINEAR_OPS, NORMALIZATIONS, Layer, layer_of, narrowed, require_no_growth
+
+from .affine import AFFINE_OPS, MAX_RUN, Affine, channels_after, composed, run_after, run_before
+from .layers import LINEAR_OPS, NORMALIZATIONS, Layer, layer_of, narrowed, require_no_growth
 
 _MAX_INPUT_SHIFT = 256  # enough to centre pixels; the digits that a larger shift cancels would be lost in the sums
 _MAX_MOVES = 4

@@ -1,11 +1,12 @@
 """Finding standard ops that an exporter spelt out in simpler ones."""
 
 from optimizer.rewrite import Pass
-from passes.simplify.prelu import prelu_from_choice, prelu_from_relus
-from passes.simplify.recognize import activations, normalizations, rotary, softmax
-from passes.simplify.recognize.attention import absorb
-from passes.simplify.recognize.attention.rules import attention_from_softmax
-from passes.simplify.recognize.matching import FIRST_OPSET, minding_steps
+
+from ..prelu import prelu_from_choice, prelu_from_relus
+from . import activations, normalizations, rotary, softmax
+from .attention import absorb
+from .attention.rules import attention_from_softmax
+from .matching import FIRST_OPSET, minding_steps
 
 RECOGNIZE_OPS = Pass(
     name="recognize-ops",

@@ -6,9 +6,10 @@ from typing import Any
 
 from optimizer.graph import Node, Value
 from optimizer.rewrite import Context, Patch, require, rule
-from passes.simplify.ranges import range_of
-from passes.simplify.recognize.formulas import Formulas
-from passes.simplify.recognize.matching import (
+
+from ..ranges import range_of
+from .formulas import Formulas
+from .matching import (
     ARITHMETIC,
     FIRST_OPSET,
     first_patch,
@@ -19,7 +20,7 @@ from passes.simplify.recognize.matching import (
     safe_exponent,
     variable_input,
 )
-from passes.simplify.recognize.polynomial import Polynomial
+from .polynomial import Polynomial
 
 
 @rule("Erf")

@@ -13,8 +13,9 @@ from optimizer.graph.operands import operand
 from optimizer.ops.arguments import listed_axes
 from optimizer.ops.traits import REDUCTIONS, RESHAPES
 from optimizer.rewrite import Refusal
-from passes.simplify.recognize.matching import ARITHMETIC, scalar, tolerance
-from passes.simplify.recognize.polynomial import Polynomial
+
+from .matching import ARITHMETIC, scalar, tolerance
+from .polynomial import Polynomial
 
 Axes: TypeAlias = tuple[int, ...]
 """Sorted and counted from the end, which needs no rank."""

@@ -12,7 +12,8 @@ from optimizer.graph.dims import exact_quotient
 from optimizer.ops.arguments import permutation, reshape_target
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch, Refusal
-from passes.simplify.recognize.matching import scaling
+
+from .matching import scaling
 
 HEADS, REPEATS = "h", "r"
 """The index of a head, and that of the query heads which share it."""

@@ -9,9 +9,9 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
-from optimizer.graph.tensor import dtype_name
 from optimizer.ops.analyses.rounding import require_no_step_after, require_no_tie_after, rounding_step_after
 from optimizer.rewrite import Context, Patch, Refusal, Rule, require
+from optimizer.runtime.onnxruntime.kernels import require_kernel
 
 ARITHMETIC = frozenset(("Add", "Div", "Mul", "Neg", "Pow", "Reciprocal", "Sub"))
 
@@ -42,15 +42,10 @@ def safe_exponent(dtype: int) -> float:
 
 
 def require_op(op: str, source: Value) -> None:
-    """Refuse unless onnxruntime can run `op` on `source`. Call it last, so that its advice is known to help."""
-    # Its LogSoftmax of float64 takes the logarithm in float32, and drops NaN.
-    supported = source.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16) or (
-        source.dtype == TensorProto.DOUBLE and op == "Softmax"
-    )
-    require(supported, f"it is {op}, which onnxruntime does not compute in {dtype_name(source.dtype)}")
+    """Refuse unless `op` can run on `source`. Call it last, so that its advice is known to help."""
     opset, needed = source.graph.model.opset, FIRST_OPSET.get(op, 1)
-    require(op != "Swish" or opset <= needed, f"it is Swish, which onnxruntime runs at opset {needed} only")
-    require(opset >= needed, f"it is {op}, which opset {opset} lacks; pass --opset {needed}")
+    require_kernel(op, source.dtype, opset)
+    require(opset >= needed, f"it is {op}, which opset {opset} lacks", opset=needed)
 
 
 def minding_steps(inner: Rule) -> Rule:
@@ -121,7 +116,7 @@ def first_patch(attempts: Iterable[Callable[[], Patch | None]]) -> Patch | None:
             if patch := attempt():
                 return patch
         except Refusal as latest:
-            if refusal is None or "--opset" not in refusal.reason:
+            if refusal is None or refusal.flag != "--opset":
                 refusal = latest
     if refusal:
         raise refusal

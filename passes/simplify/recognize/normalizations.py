@@ -11,17 +11,10 @@ from optimizer.graph import Node, Shape, Value
 from optimizer.graph.operands import known_shape
 from optimizer.ops.floors import ordered
 from optimizer.rewrite import Patch, Refusal, require, rule
-from passes.simplify.recognize.formulas import READABLE, STATISTICS, Axes, Formulas
-from passes.simplify.recognize.matching import (
-    first_patch,
-    first_shared,
-    patch_at,
-    possible_results,
-    require_op,
-    scalar,
-    variable_input,
-)
-from passes.simplify.recognize.polynomial import Polynomial
+
+from .formulas import READABLE, STATISTICS, Axes, Formulas
+from .matching import first_patch, first_shared, patch_at, possible_results, require_op, scalar, variable_input
+from .polynomial import Polynomial
 
 Weight: TypeAlias = Value | float
 
@@ -177,12 +170,12 @@ def _build(norm: _Normalization, affine: _Affine) -> Patch | None:
     fits_layer = is_static and _fits(affine, shape, axes)
     if is_spatial and (len(axes) > 1 or not fits_layer) and _fits(affine, shape, (1 - len(shape),)):
         is_filled = all(ordered(patch.graph, 1, shape[axis]) for axis in axes)
-        require(is_filled, "InstanceNormalization crashes if its axes are empty; pass --input-shape or --dim")
+        require(is_filled, "InstanceNormalization crashes if its axes are empty", flag="--input-shape")
         require_op("InstanceNormalization", source)
         weights = [_weight(patch, each, source, (cast("int", shape[1]),)) for each in (affine.scale, affine.bias)]
         return patch.replace(affine.result, patch.op("InstanceNormalization", source, *weights, epsilon=norm.epsilon))
     if not is_static:
-        raise Refusal("the size of the axes that it normalizes is dynamic; pass --input-shape or --dim")
+        raise Refusal("the size of the axes that it normalizes is dynamic", flag="--input-shape")
     if not fits_layer or (affine.bias and not norm.is_centred):
         return None
     require(all(sizes), "the axes that it normalizes are empty")

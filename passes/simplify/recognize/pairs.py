@@ -8,8 +8,9 @@ from optimizer.graph import Node, Value
 from optimizer.graph.operands import operand
 from optimizer.ops.arguments import axis_of, permutation, ranges_of
 from optimizer.ops.traits import RESHAPES, UNARY
-from passes.simplify.facts import has_constant_operands
-from passes.simplify.recognize.matching import scaling
+
+from ..facts import has_constant_operands
+from .matching import scaling
 
 _LONGEST_CHAIN = 12
 

@@ -9,9 +9,10 @@ from optimizer.graph.operands import known_shape
 from optimizer.ops.arguments import axis_of, permutation
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Patch, require, rule
-from passes.simplify.pieces import piece_of
-from passes.simplify.recognize.matching import expanded, require_op, require_private, scaling
-from passes.simplify.recognize.pairs import Pairs, has_equal_pairs, joined, parted
+
+from ..pieces import piece_of
+from .matching import expanded, require_op, require_private, scaling
+from .pairs import Pairs, has_equal_pairs, joined, parted
 
 
 @rule("Add")
@@ -116,12 +117,12 @@ def _rotate(root: Node, pairs: Pairs, cos: Value, sin: Value, may_widen: bool) -
     heads_axis = next((axis for axis in (-3, -2) if len(shape) == 4 and tables[0][axis] == tables[1][axis] == 1), None)
     require(heads_axis or len(shape) == 3, "its angles differ between heads")
     width = shape[-1] * (shape[2] if heads_axis == -2 else 1)
-    require(isinstance(width, int), "its number of heads is dynamic; pass --input-shape or --dim")
+    require(isinstance(width, int), "its number of heads is dynamic", flag="--input-shape")
     widths = (shape[-1:], known_shape(pairs.first)[-1:])
     require(all(known_shape(table)[-1:] in widths for table in (cos, sin)), "it has not one angle for each pair")
     require_op("RotaryEmbedding", x)
     fits = shape[:-1] == known_shape(root.output)[:-1]
-    require(fits or may_widen, f"widening '{x.name}' to its angles takes more nodes; pass --opset {root.opset}")
+    require(fits or may_widen, f"widening '{x.name}' to its angles takes more nodes", opset=root.opset)
     patch = Patch(root)
     for table in {known_shape(table)[:-1]: table for table in (sin, cos)}.values():
         if known_shape(x)[:-1] != known_shape(root.output)[:-1]:  # the op does not broadcast it against the angles

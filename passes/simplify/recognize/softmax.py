@@ -6,9 +6,10 @@ from functools import partial
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
 from optimizer.rewrite import Context, Patch, require, rule
-from passes.simplify.ranges import range_of
-from passes.simplify.recognize.formulas import READABLE, Formulas
-from passes.simplify.recognize.matching import first_patch, patch_at, possible_results, require_op, safe_exponent
+
+from ..ranges import range_of
+from .formulas import READABLE, Formulas
+from .matching import first_patch, patch_at, possible_results, require_op, safe_exponent
 
 
 @rule("Exp", "ReduceLogSumExp")
@@ -31,7 +32,7 @@ def _replace(anchor: Node, f: Formulas, result: Value, context: Context[None]) -
         require(is_safe, f"it subtracts no maximum, so it may give NaN or infinity where {op} does not")
     require_op(op, f.source)
     [axis], opset = f.axes, result.graph.model.opset
-    require(axis == -1 or opset >= 13, f"it is {op} along an inner axis, which opset {opset} lacks; pass --opset 13")
+    require(axis == -1 or opset >= 13, f"it is {op} along an inner axis, which opset {opset} lacks", opset=13)
     patch = patch_at(result)
     axis += len(known_shape(f.source)) if opset < 11 else 0
     return patch.replace(result, patch.op(op, f.source, axis=axis))

@@ -1,7 +1,8 @@
 """Collapsing the subgraphs with which exporters compute shapes."""
 
 from optimizer.rewrite import Pass
-from passes.simplify.shapes import arguments, disputes, grids, namesakes, sharing
+
+from . import arguments, disputes, grids, namesakes, sharing
 
 FOLD_SHAPES = Pass(
     name="fold-shapes",

@@ -10,8 +10,9 @@ from optimizer.ops.arguments import OPEN_ENDS
 from optimizer.ops.floors import ordered
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Patch, Refusal, graph_rule, require
-from passes.simplify.chains.reshapes import reshape_to
-from passes.simplify.shapes.ramps import NoRamp, Ramp, RampReader
+from optimizer.rewrite.reshapes import reshape_to
+
+from .ramps import NoRamp, Ramp, RampReader
 
 _MAX_RESHAPES = 4
 
@@ -45,7 +46,7 @@ def slice_instead_of_index_grid(graph: Graph, context: Context[Any]) -> Iterator
         except NoRamp:
             continue
         except Refusal as refusal:
-            yield Refusal(refusal.reason, node)
+            yield refusal.at(node)
             continue
         if _saving(patch) >= 0:
             has_changed = True

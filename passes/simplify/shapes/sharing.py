@@ -7,15 +7,8 @@ from optimizer.graph import Graph, Node, Shape, Value
 from optimizer.ops.traits import MEASURES
 from optimizer.rewrite import Context, Patch, graph_rule
 from optimizer.shapes.values import DATA_OPS
-from passes.simplify.shapes.recipes import (
-    Cookbook,
-    Ingredient,
-    Key,
-    Recipe,
-    can_be_measured,
-    key_of,
-    run_only_for_shape,
-)
+
+from .recipes import Cookbook, Ingredient, Key, Recipe, can_be_measured, key_of, run_only_for_shape
 
 
 def _values_at_entry(graph: Graph) -> list[Value]:

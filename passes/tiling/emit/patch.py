@@ -11,10 +11,11 @@ from optimizer.ops.analyses.rounding import is_read_by_step, rounding_step_after
 from optimizer.ops.cuts import Carry, Rows, Tile
 from optimizer.rewrite import ANY_FEATURE, QUANTIZED_UNITS, Patch, require
 from optimizer.rewrite.patch import Part
-from passes.tiling.emit.builder import TileBuilder
-from passes.tiling.emit.pieces import Pieces, PlanePieces
-from passes.tiling.sections.section import Section
-from passes.tiling.sections.steps import Step, asked_of, plan_steps
+
+from ..sections.section import Section
+from ..sections.steps import Step, asked_of, plan_steps
+from .builder import TileBuilder
+from .pieces import Pieces, PlanePieces
 
 
 class Tiling(NamedTuple):

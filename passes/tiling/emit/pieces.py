@@ -8,7 +8,8 @@ from itertools import pairwise
 from optimizer.graph import Value
 from optimizer.graph.operands import fixed_shape
 from optimizer.ops.cuts import Rows
-from passes.tiling.emit.builder import TileBuilder
+
+from .builder import TileBuilder
 
 
 class Pieces:

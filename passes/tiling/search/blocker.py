@@ -5,8 +5,9 @@ from heapq import nlargest
 from optimizer.graph import Node, Value
 from optimizer.ops.traits import GLOBAL_POOLS, REDUCTIONS
 from optimizer.units import format_size
-from passes.tiling.search.paths import LONG_SECTION
-from passes.tiling.sections.timeline import Timeline
+
+from ..sections.timeline import Timeline
+from .paths import LONG_SECTION
 
 _POOLS = GLOBAL_POOLS | REDUCTIONS
 

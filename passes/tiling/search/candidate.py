@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import TypeAlias
 
 from optimizer.graph import Value
-from passes.tiling.search.estimate import Estimate
-from passes.tiling.search.recompute import with_recomputation
-from passes.tiling.sections.section import Section
-from passes.tiling.sections.timeline import is_outermost
+
+from ..sections.section import Section
+from ..sections.timeline import is_outermost
+from .estimate import Estimate
+from .recompute import with_recomputation
 
 InPieces: TypeAlias = frozenset[tuple[Value, int]]
 """The results of earlier sections that are yet to be joined, and the axis of each."""

@@ -10,9 +10,10 @@ from functools import cached_property
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import fixed_shape
-from passes.tiling.sections.section import Section
-from passes.tiling.sections.steps import frontiers
-from passes.tiling.sections.timeline import is_outermost, works_in_place
+
+from ..sections.section import Section
+from ..sections.steps import frontiers
+from ..sections.timeline import is_outermost, works_in_place
 
 # Time is counted in multiply-accumulates. These are rough figures for onnxruntime on a desktop CPU.
 NODE_TIME = 300_000

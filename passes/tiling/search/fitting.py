@@ -5,21 +5,23 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
-from optimizer.graph import Model
+from optimizer.graph import Graph, Model
 from optimizer.graph.proto.write import model_to_skeleton
 from optimizer.io.load import build_model
-from optimizer.memory.plan import plan_memory
+from optimizer.memory.liveness import LiveBytes, last_uses
+from optimizer.memory.planner import plan_memory
 from optimizer.rewrite import Refusal
 from optimizer.rewrite.apply import apply
-from optimizer.runtime.onnxruntime.footprint import runtime_footprint
+from optimizer.runtime.onnxruntime.footprint import runtime_buffers
 from optimizer.targets import Target
-from passes.tiling.emit.patch import Tiling, tile_graph
-from passes.tiling.search.blocker import describe_blocker
-from passes.tiling.search.estimate import TRAFFIC_TIME_PER_BYTE, Estimate
-from passes.tiling.search.paths import Search
-from passes.tiling.search.recompute import EXTRA_MACS, with_recomputation
-from passes.tiling.sections.section import sections_ending_at
-from passes.tiling.sections.timeline import Timeline
+
+from ..emit.patch import Tiling, tile_graph
+from ..sections.section import sections_ending_at
+from ..sections.timeline import Timeline
+from .blocker import describe_blocker
+from .estimate import TRAFFIC_TIME_PER_BYTE, Estimate
+from .paths import Search
+from .recompute import EXTRA_MACS, with_recomputation
 
 Tilings: TypeAlias = tuple[Tiling, ...]
 
@@ -172,6 +174,11 @@ class Fitter:
             return self._untiled
         self._nodes_tried += len(copy.graph.members)
         return Attempt(plan_memory(copy, self._target, steps=0).peak_bytes, runtime_footprint(copy.graph), tilings)
+
+
+def runtime_footprint(graph: Graph) -> int:
+    buffers = runtime_buffers(graph, last_uses(node.reads() for node in graph.nodes))
+    return LiveBytes(3 * len(graph.nodes) + 1, buffers).peak()
 
 
 def _time(tilings: Tilings) -> float:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from optimizer.graph import Node
 from optimizer.graph.operands import fixed_shape
 from optimizer.ops.cuts import Cut
-from passes.tiling.emit.patch import Tiling
-from passes.tiling.search.candidate import Candidate, InPieces
-from passes.tiling.sections.section import sections_ending_at
-from passes.tiling.sections.timeline import Timeline, works_in_place
+
+from ..emit.patch import Tiling
+from ..sections.section import sections_ending_at
+from ..sections.timeline import Timeline, works_in_place
+from .candidate import Candidate, InPieces
 
 MAX_SECTION = 500
 """The most nodes in one section, which keeps the search linear in the depth of the graph."""

@@ -7,8 +7,9 @@ from the section's source, it is cheaper to keep the overlap there.
 from fractions import Fraction
 
 from optimizer.graph import Node, Value
-from passes.tiling.search.estimate import SHUFFLE_TIME_PER_BYTE, TRAFFIC_TIME_PER_BYTE, Estimate
-from passes.tiling.sections.section import Section
+
+from ..sections.section import Section
+from .estimate import SHUFFLE_TIME_PER_BYTE, TRAFFIC_TIME_PER_BYTE, Estimate
 
 EXTRA_MACS = 0.045
 """The share of multiply-accumulates that may be added for the sake of speed."""

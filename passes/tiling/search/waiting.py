@@ -6,7 +6,8 @@ from optimizer.graph import Graph, Node, Value
 from optimizer.ops.traits import GLOBAL_POOLS, REDUCTIONS
 from optimizer.rewrite import ANY_FEATURE, QUANTIZED_UNITS, Patch
 from optimizer.targets import Target
-from passes.tiling.sections.timeline import Timeline
+
+from ..sections.timeline import Timeline
 
 _EXTRA_MACS = 0.025
 _MAX_NODES = 8

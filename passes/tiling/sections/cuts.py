@@ -39,7 +39,7 @@ def cuts_of(node: Node) -> tuple[list[Cut], str]:
 
 
 def _merging(node: Node, cuts: list[Cut]) -> list[Cut]:
-    require(node.opset >= 8, "merging partial results needs opset 8; pass --opset")
+    require(node.opset >= 8, "merging partial results needs opset 8", flag="--opset")
     require(node.output.dtype in WIDE_FLOATS, "partial sums of its type lose precision")
     if any(cut.combine == "Add" for cut in cuts):
         require_no_tie_after(node.output)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import fixed_shape
 from optimizer.ops.cuts import Cut, Grid, Reach
-from passes.tiling.sections.timeline import Timeline
+
+from .timeline import Timeline
 
 MAX_HOISTED = 48
 """A section is not continued past more nodes than this that cannot join it."""

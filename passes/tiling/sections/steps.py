@@ -11,7 +11,8 @@ from typing import TypeAlias
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import fixed_shape
 from optimizer.ops.cuts import Rows
-from passes.tiling.sections.section import Section
+
+from .section import Section
 
 Step: TypeAlias = dict[Node, Rows]
 

@@ -7,12 +7,14 @@ from optimizer.graph import Graph, Node, Value
 from optimizer.graph.operands import fixed_shape
 from optimizer.memory.layout import compact_size
 from optimizer.memory.lifetimes import why_unplanned
+from optimizer.memory.liveness import advance, last_uses
 from optimizer.memory.policies.cpu import can_run_in_place
 from optimizer.ops.cost import node_macs
 from optimizer.ops.cuts import Cut
 from optimizer.ops.traits import RESHAPES
 from optimizer.targets import Target
-from passes.tiling.sections.cuts import cuts_of
+
+from .cuts import cuts_of
 
 _MAX_PLANES = 32
 
@@ -23,8 +25,7 @@ class Timeline:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.nodes = graph.nodes
         self.position = {node: position for position, node in enumerate(self.nodes)}
-        self.last_use = {value: position for node, position in self.position.items() for value in node.reads()}
-        self.last_use.update(dict.fromkeys(graph.outputs, len(self.nodes)))
+        self.last_use = last_uses([*(node.reads() for node in self.nodes), graph.outputs])
         self.outputs = set(graph.outputs)
         self._element_bytes = target.memory.element_bytes
         self._cuts: dict[Node, tuple[list[Cut], str]] = {}
@@ -80,9 +81,9 @@ class Timeline:
         for node in nodes:
             position = self.position[node]
             dying = [value for value in dict.fromkeys(node.reads()) if last_use[value] == position]
-            made = self._total(node.outputs)
-            during.append(alive + made - min(made, self._total(self._reusable(node, dying))))
-            alive += self._total(value for value in node.outputs if value in last_use) - self._total(dying)
+            wasted = (value for value in node.outputs if value not in last_use)
+            load, alive = advance(alive, *map(self._total, (node.outputs, wasted, dying, self._reusable(node, dying))))
+            during.append(load)
             before.append(alive)
         return before, during
 

@@ -2,7 +2,8 @@ import pytest
 
 from optimizer import UsageError, inspect, optimize
 from optimizer.edits.shape_syntax import parse_dims, parse_shapes
-from tests.harness import assert_close, parse, random_feeds, run
+from optimizer.testing import assert_close, parse, random_feeds
+from tests.harness import run
 
 SHARED = parse("g (float[N,S] a, float[N,S] b) => (float[N,?] y) { y = Concat<axis=1>(a, b) }")
 FIXED = parse("g (float[1,4] x) => (float[1,4] y) <float[1,4] t> { t = Relu(x) y = Sin(t) }")

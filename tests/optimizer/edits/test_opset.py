@@ -8,14 +8,15 @@ from optimizer.edits.opset import convert_opset
 from optimizer.errors import UsageError
 from optimizer.io.layout import to_model_proto
 from optimizer.io.load import load
-from tests.harness import assert_equivalent, interface, parse
+from optimizer.runtime.onnxruntime.kernels import require_kernel_at
+from optimizer.testing import assert_equivalent, interface, parse
 from tests.passes.simplify.recognize.spelling import spell
 
 
 def convert(model, version):
     skeleton = load(model).skeleton
     untouched = skeleton.proto.SerializeToString()
-    result = to_model_proto(convert_opset(skeleton, version))
+    result = to_model_proto(convert_opset(skeleton, version, require_kernel_at))
     assert skeleton.proto.SerializeToString() == untouched
     return result
 

@@ -16,7 +16,8 @@ from optimizer.edits.opset.draft import ADAPTERS
 from optimizer.edits.opset.nodes import revisions_of
 from optimizer.errors import UsageError
 from optimizer.graph.schemas import attribute_defaults, attribute_types, find_schema
-from tests.harness import parse, run
+from optimizer.testing import parse
+from tests.harness import run
 from tests.optimizer.edits.test_opset import convert
 from tests.passes.test_node_collection import as_array, assert_expected, with_constant_inputs
 from tests.passes.test_node_collection import run as run_any_type

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from optimizer import optimize
-from tests.harness import assert_equivalent, parse
+from optimizer.testing import assert_equivalent, parse
 
 THREE_AXES = "s = Shape(x) n = Slice(s, zero, two) t = Concat<axis=0>(n, last) r = Relu(x) y = Reshape(r, t)"
 NUMBERS = {"zero": [0], "two": [2], "last": [2, 2]}

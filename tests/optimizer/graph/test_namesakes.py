@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from optimizer import optimize
-from tests.harness import arrays, assert_close, check, open_session, parse, rewrite, run
+from optimizer.testing import assert_close, check, parse, rewrite
+from tests.harness import arrays, open_session, run
 
 
 def assert_runs_as_users_run_it(before, feeds):

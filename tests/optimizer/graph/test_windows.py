@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from optimizer.graph.windows import window_attributes, windows_of
 from optimizer.io.load import load_model
 from optimizer.rewrite import Refusal
-from tests.harness import assert_equivalent, parse, run
+from optimizer.testing import assert_equivalent, parse
+from tests.harness import run
 
 
 def single_node(op, size, kernel, **attributes):

@@ -7,7 +7,7 @@ import onnx
 from onnx import numpy_helper
 
 from optimizer import optimize
-from tests.harness import parse
+from optimizer.testing import parse
 
 _STEPS = ("Relu", "Abs", "Sin", "Cos", "Tanh")
 

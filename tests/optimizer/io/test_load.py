@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from optimizer import ModelError, optimize
 from optimizer.graph.tensor import byte_size
 from optimizer.io.load import load, load_model
-from tests.harness import parse
+from optimizer.testing import parse
 
 ADD = "g (float[2048] x) => (float[2048] y) { y = Add(x, w) }"
 GOOD = parse(ADD, w=(2048,)).SerializeToString()

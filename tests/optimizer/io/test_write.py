@@ -9,7 +9,7 @@ import pytest
 from examples.conv_pool import build
 from optimizer import UsageError, optimize
 from optimizer.io import write
-from tests.harness import assert_equivalent, parse
+from optimizer.testing import assert_equivalent, parse
 from tests.optimizer.io.stored import contents, store, which
 from tests.optimizer.io.stored import write as write_result
 

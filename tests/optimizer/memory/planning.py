@@ -5,10 +5,11 @@ import random
 import numpy as np
 
 from optimizer.io.load import load_model
-from optimizer.memory.plan import plan_memory
-from optimizer.targets import load_target
+from optimizer.memory.plan_file import plan_to_json
+from optimizer.memory.planner import plan_memory
+from optimizer.pipeline import load_target
+from optimizer.testing import RUNTIME, parse, random_feeds
 from optimizer.verify.plans.execute import verify_plan
-from tests.harness import RUNTIME, parse, random_feeds
 
 TARGETS = ["cpu", "vpu", "cldnn", "gna"]
 _OP_WEIGHTS = {"Neg": 2, "Add": 1, "Softmax": 1, "Pool": 2, "Concat": 3, "Identity": 1}
@@ -26,7 +27,7 @@ def planned(model, target="cpu", feeds=None, state=()):
 
 
 def tensors(*arguments, **keywords):
-    return planned(*arguments, **keywords).to_json()["tensors"]
+    return plan_to_json(planned(*arguments, **keywords))["tensors"]
 
 
 def reasons(plan):

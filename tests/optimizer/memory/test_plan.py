@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 
 from optimizer.errors import UsageError
 from optimizer.io.load import load_model
-from optimizer.memory.plan import estimate_peak, plan_memory
-from optimizer.targets import load_target
-from tests.harness import assert_close, parse, random_feeds, run
+from optimizer.memory.plan_file import plan_to_json
+from optimizer.memory.planner import estimate_peak, plan_memory
+from optimizer.pipeline import load_target
+from optimizer.testing import assert_close, parse, random_feeds
+from tests.harness import run
 from tests.optimizer.memory.planning import TARGETS, planned, random_model, tensors
 
 CPU = load_target("cpu")
@@ -19,7 +21,7 @@ CHAIN = "g (float[1,64] x) => (float[1,64] y) { a = Softmax(x) b = Softmax(a) c 
 
 
 def test_the_file_gives_every_tensor_an_address():
-    plan = json.loads(json.dumps(planned(CHAIN).to_json()))
+    plan = json.loads(json.dumps(plan_to_json(planned(CHAIN))))
     assert (plan["format"], plan["alignment"], plan["lower_bound"]) == (1, 64, 512)
     assert {name: region["size"] for name, region in plan["regions"].items()} == {
         "arena": 512,
@@ -59,7 +61,7 @@ def test_a_dynamic_input_is_named(shape, advice):
 
 def test_sizes_that_depend_on_data_are_not_guessed():
     model = parse("g (float[8] x) => (int64[1,?] y) { r = Relu(x) n = NonZero(r) y = Neg(n) }")
-    plan = planned(model).to_json()
+    plan = plan_to_json(planned(model))
     assert (list(plan["tensors"]), list(plan["unplanned"])) == (["x", "r"], ["n", "y"])
     assert not estimate_peak(load_model(model), CPU).is_whole
 
@@ -100,7 +102,7 @@ def test_branches_share_memory(condition):
     feeds = {"x": np.linspace(-1, 1, 64, dtype=np.float32)[None], "c": np.array(condition)}
     plan = planned(BRANCHES, feeds=feeds)
     assert plan.peak_bytes == 4 * 256
-    assert plan.to_json()["tensors"]["1/else_branch/q"]["graph"] == "1/else_branch"
+    assert plan_to_json(plan)["tensors"]["1/else_branch/q"]["graph"] == "1/else_branch"
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -127,11 +129,14 @@ def test_scan():
 
 
 def test_state_is_one_buffer():
-    plan = planned(
-        "g (float[1,32] x, float[1,32] h) => (float[1,32] n, float[1,32] y) { s = Add(x, h) n = Tanh(s) y = Neg(n) }",
-        "gna",
-        state=(("n", "h"),),
-    ).to_json()
+    plan = plan_to_json(
+        planned(
+            "g (float[1,32] x, float[1,32] h) => (float[1,32] n, float[1,32] y) "
+            "{ s = Add(x, h) n = Tanh(s) y = Neg(n) }",
+            "gna",
+            state=(("n", "h"),),
+        )
+    )
     assert [(plan["tensors"][name]["region"], plan["tensors"][name]["offset"]) for name in "nh"] == [("state", 0)] * 2
     assert plan["state"] == [{"output": "n", "input": "h", "copy_after_run": False}]
 
@@ -140,7 +145,7 @@ def test_state_is_one_buffer():
 @pytest.mark.parametrize("body", ["n = Tanh(x) y = Add(n, h)", "v = Flatten(h) n = Tanh(x) y = Neg(v)"])
 def test_old_state_is_not_overwritten_while_it_is_needed(target, body):
     text = f"g (float[1,32] x, float[1,32] h) => (float[1,32] n, float[1,32] y) {{ {body} }}"
-    plan = planned(text, target, state=(("n", "h"),)).to_json()
+    plan = plan_to_json(planned(text, target, state=(("n", "h"),)))
     assert plan["state"][0]["copy_after_run"]
     assert (plan["tensors"]["h"]["region"], plan["tensors"]["n"]["region"]) == ("state", "output")
 
@@ -160,5 +165,5 @@ def test_the_example_in_the_docs(target):
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope)
     for seed in range(8):
         model = random_model(seed)
-        feeds, plan = random_feeds(model), plan_memory(load_model(model), load_target(target)).to_json()
+        feeds, plan = random_feeds(model), plan_to_json(plan_memory(load_model(model), load_target(target)))
         assert_close(run(model, feeds), scope["execute"](model, plan, feeds))

@@ -4,12 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimizer.io.load import load_model
-from optimizer.memory.load import Load
-from optimizer.memory.plan import plan_memory
+from optimizer.memory.liveness import LiveBytes
+from optimizer.memory.plan_file import plan_to_json
+from optimizer.memory.planner import plan_memory
 from optimizer.memory.regions import place_roots
 from optimizer.memory.views import Views
-from optimizer.targets import load_target
-from tests.harness import parse
+from optimizer.pipeline import load_target
+from optimizer.testing import parse
 from tests.optimizer.memory.planning import planned, random_model, reasons, tensors
 
 NUMBERS = {f"k{number}": np.array([number]) for number in (0, 1, 2, 4, 6, 8, 32, 64)}
@@ -28,7 +29,7 @@ class TestCpu:
     def test_an_elementwise_chain_takes_one_buffer(self):
         plan = planned(graph("a = Softmax(x) b = Relu(a) c = Add(x, b) d = Flatten(c) y = Softmax(d)"))
         assert plan.peak_bytes == 1024
-        assert plan.to_json()["tensors"]["c"]["overwrites"] == "b"
+        assert plan_to_json(plan)["tensors"]["c"]["overwrites"] == "b"
 
     @pytest.mark.parametrize(
         "body",
@@ -46,7 +47,7 @@ class TestCpu:
 
     def test_branches_are_written_into_a_graph_output(self):
         plan = planned(graph("a = Softmax(x) r = Relu(a) b = Cos(x) y = Concat<axis=2>(r, b)", "1,1,4,8"))
-        entries = plan.to_json()["tensors"]
+        entries = plan_to_json(plan)["tensors"]
         assert (plan.peak_bytes, plan.bytes_saved, plan.copies) == (0, 256, [])
         assert (offset_in(entries, "b", "y"), entries["y"]["placed_inputs"]) == (128, [0, 1])
 
@@ -74,7 +75,7 @@ class TestCpu:
             )
         )
         assert plan.peak_bytes == 3072 + 128 + 128
-        assert plan.to_json()["tensors"]["c"]["placed_inputs"] == [1]
+        assert plan_to_json(plan)["tensors"]["c"]["placed_inputs"] == [1]
 
     @pytest.mark.parametrize(
         ("body", "reason"),
@@ -149,7 +150,7 @@ class TestVpu:
         ]
 
     def test_what_does_not_fit_spills(self):
-        plan = planned(graph(f"a = {POOL}(x) b = {POOL}(a) y = Neg(b)", "1,8,256,192"), "vpu").to_json()
+        plan = plan_to_json(planned(graph(f"a = {POOL}(x) b = {POOL}(a) y = Neg(b)", "1,8,256,192"), "vpu"))
         assert [plan["tensors"][name]["region"] for name in "ab"] == ["cmx", "ddr"]
         assert plan["peak_bytes"] == plan["regions"]["cmx"]["size"] + plan["regions"]["ddr"]["size"] == 2 * 786432
 
@@ -162,7 +163,7 @@ class TestGna:
     def test_views_start_on_64_bytes(self):
         body = "a = Sin(x) s = Slice(a, k32, k64, k1) t = Slice(a, k8, k32, k1) c = Concat<axis=1>(t, s) y = Neg(c)"
         plan = planned(graph(body, "1,64"), "gna")
-        entries = plan.to_json()["tensors"]
+        entries = plan_to_json(plan)["tensors"]
         assert offset_in(entries, "s", "a") == 64
         assert all(entry["offset"] % 64 == 0 for entry in entries.values())
         assert "off a 64-byte boundary" in reasons(plan)
@@ -174,7 +175,7 @@ class TestGna:
 
 def test_many_blocks_change_the_load_like_few():
     blocks = [(3 + index % 7, 12 + index % 5, index - 20) for index in range(100)]
-    load, expected = Load(20), Load(20, blocks)
+    load, expected = LiveBytes(20), LiveBytes(20, blocks)
     assert not load.change_within(blocks, expected.peak() - 1)
     assert load.change_within(blocks, expected.peak())
     assert load.bytes.tolist() == expected.bytes.tolist()

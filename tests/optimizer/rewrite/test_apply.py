@@ -7,7 +7,7 @@ from optimizer.io.layout import to_model_proto
 from optimizer.io.load import load_model
 from optimizer.rewrite import Patch, Refusal
 from optimizer.rewrite.apply import FaultyPatchError, apply
-from tests.harness import assert_equivalent, interface, parse
+from optimizer.testing import assert_equivalent, interface, parse
 
 
 class Subject:

@@ -4,12 +4,11 @@ import pytest
 
 from optimizer.errors import MismatchError
 from optimizer.io.load import load_model
-from optimizer.pipeline import build_pipeline
+from optimizer.pipeline import build_pipeline, load_target
 from optimizer.rewrite import Pass, Patch, Refusal, graph_rule, rule
 from optimizer.rewrite.driver import Miss, Rewriter
-from optimizer.targets import load_target
+from optimizer.testing import RUNTIME, assert_equivalent, parse, rewrite
 from tests.fuzz import motifs
-from tests.harness import RUNTIME, assert_equivalent, parse, rewrite
 
 NEGATIONS = "g (float[3] x) => (float[3] y) { a = Neg(x) b = Neg(a) c = Neg(b) d = Neg(c) y = Relu(d) }"
 
@@ -41,7 +40,7 @@ def test_rewrites_are_logged_and_misses_of_removed_nodes_are_not():
 
 def test_a_miss_is_listed_once():
     _, step = run(cancel_negations, text=NEGATIONS.replace("Relu", "Neg"))
-    assert step.missed == [Miss("cancel-negations", "y", "it is alone")]
+    assert step.missed == [Miss("cancel-negations", "y", "it is alone", None, None)]
 
 
 @pytest.mark.parametrize("name", ["trial", "cancel-negations"])

@@ -1,8 +1,7 @@
 import pytest
 
 from optimizer import UsageError
-from optimizer.pipeline import build_pipeline
-from optimizer.targets import load_target
+from optimizer.pipeline import build_pipeline, load_target
 
 
 def steps(*texts):

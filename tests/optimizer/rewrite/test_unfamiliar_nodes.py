@@ -5,13 +5,13 @@ import onnx
 import pytest
 from onnx import defs, helper
 
+from onnx_opt_passes.tiling.sections.cuts import cuts_of
 from optimizer.io.load import load_model
 from optimizer.memory.edges import edges_of
 from optimizer.ops import features
 from optimizer.ops.reviewed import REVIEWED_OPSET
 from optimizer.rewrite import Pass, Patch, rule
-from passes.tiling.sections.cuts import cuts_of
-from tests.harness import assert_equivalent, check, check_refused, parse, rewrite
+from optimizer.testing import assert_equivalent, check, check_refused, parse, rewrite
 from tests.passes.simplify.cases import graph
 
 DECLINED = "the rule was not written for"

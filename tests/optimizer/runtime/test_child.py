@@ -12,8 +12,9 @@ import pytest
 
 from optimizer.io.load import load
 from optimizer.runtime import child
-from optimizer.runtime.child import CrashError, HangError, RunError, Runtime
-from tests.harness import RUNTIME, parse
+from optimizer.runtime.child import Runtime
+from optimizer.runtime.errors import CrashError, HangError, RunError
+from optimizer.testing import RUNTIME, parse
 from tests.optimizer.verify.support import CRASHES, HANGS
 
 X = {"x": np.float32([1, -2, 3])}

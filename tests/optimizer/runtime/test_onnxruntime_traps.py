@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.harness import assert_close, open_session, parse, random_feeds, rewrite, run
+from optimizer.testing import assert_close, parse, random_feeds, rewrite
+from tests.harness import open_session, run
 from tests.passes.simplify.recognize.spelling import spell
 
 QUANTIZED = {"s": np.float32(0.25), "z": np.int8(3)}

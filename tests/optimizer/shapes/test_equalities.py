@@ -3,7 +3,8 @@ import pytest
 
 from optimizer import optimize
 from optimizer.io.load import load_model
-from tests.harness import arrays, assert_equivalent, parse, rewrite, run
+from optimizer.testing import assert_equivalent, parse, rewrite
+from tests.harness import arrays, run
 
 
 def test_one_name_on_two_inputs_may_stand_for_two_lengths():

@@ -6,7 +6,8 @@ from optimizer.graph.dims import depends_on_data, origins, symbol
 from optimizer.graph.dims.order import maximum, minimum
 from optimizer.io.load import load_model
 from optimizer.shapes import find_contradiction, infer_node
-from tests.harness import parse, random_feeds, run
+from optimizer.testing import parse, random_feeds
+from tests.harness import run
 from tests.optimizer.shapes.soundness import assert_sound
 
 n, m = symbol("n"), symbol("m")

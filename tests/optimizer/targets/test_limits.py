@@ -1,10 +1,10 @@
 import pytest
 
 from optimizer.io.load import load_model
-from optimizer.targets import load_target
+from optimizer.pipeline import load_target
 from optimizer.targets.hardware import is_hardware_op
 from optimizer.targets.limits import Violation, find_violations
-from tests.harness import parse
+from optimizer.testing import parse
 
 
 def model(call, x, **weights):

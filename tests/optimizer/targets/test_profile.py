@@ -1,8 +1,8 @@
 import pytest
 
 from optimizer.errors import UsageError
-from optimizer.pipeline import build_pipeline
-from optimizer.targets import BUILT_IN, load_target
+from optimizer.pipeline import build_pipeline, load_target
+from optimizer.targets import BUILT_IN
 
 
 @pytest.fixture

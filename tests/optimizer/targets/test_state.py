@@ -2,9 +2,9 @@ import pytest
 
 from optimizer.errors import UsageError
 from optimizer.io.load import load_model
-from optimizer.targets import load_target
+from optimizer.pipeline import load_target
 from optimizer.targets.state import with_state
-from tests.harness import parse
+from optimizer.testing import parse
 
 MODEL = """g (float[N,4] memory, float[M,4] other, int64[N,4] ids, float[N,5] wide, seq(float) list)
     => (float[N,4] next, float[?,4] longer) <float[1,4] row = {0, 0, 0, 0}> {

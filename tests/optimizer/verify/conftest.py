@@ -23,6 +23,6 @@ def children_are_reused(request, idle_children, monkeypatch):
     """Starting onnxruntime would be most of each test's time. Tests of crashes get children of their own."""
     if "crash" not in request.node.name:
         obtain = launch.obtain_child
-        monkeypatch.setattr(child, "obtain_child", lambda: idle_children.pop() if idle_children else obtain())
+        monkeypatch.setattr(child, "obtain_child", lambda name: idle_children.pop() if idle_children else obtain(name))
         monkeypatch.setattr(child, "end_child", idle_children.append)
         monkeypatch.setattr(child.Runtime, "abort", lambda runtime: None)

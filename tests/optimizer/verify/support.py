@@ -3,7 +3,7 @@
 from optimizer import optimize
 from optimizer.errors import OptError
 from optimizer.rewrite import Pass, Patch, rule
-from tests.harness import parse
+from optimizer.testing import parse
 
 CUSTOM = '<ir_version: 10, opset_import: ["": 17, "my": 1]>\n'
 CRASHES = 'g (float[3] x) => (float[3] y) { a = Identity(x)  y = Sum(a, "") }'

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from optimizer import compare, optimize
-from tests.harness import parse
+from optimizer.testing import parse
 from tests.optimizer.verify.support import CRASHES, CUSTOM
 from tests.optimizer.verify.test_local_check import BLIND, chaotic, relu_as, times
 

@@ -6,7 +6,7 @@ from onnx import numpy_helper
 from optimizer import compare, optimize
 from optimizer.errors import UsageError
 from optimizer.inputs.datasets import Datasets, save_feeds
-from tests.harness import parse
+from optimizer.testing import parse
 
 GRAPH = parse('g (float[N, 2] "a/b:0", int64[N] file) => (int64[N] y) { y = Identity(file) }').graph
 INPUTS = {info.name: info for info in GRAPH.input}

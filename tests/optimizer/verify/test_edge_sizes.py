@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from optimizer import compare, optimize
-from tests.harness import parse
+from optimizer.testing import parse
 from tests.optimizer.verify.support import NEG_AS_MUL, assert_blamed, assert_passed, one_rule, verify
 
 MEANS = """g (float[B, T, 4] query, float[B, T, 4] doc) => ({output}) <int64[1] one = {{1}}> {{

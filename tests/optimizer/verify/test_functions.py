@@ -4,7 +4,7 @@ import pytest
 
 from optimizer import compare, optimize, plan
 from optimizer.runtime.child import Runtime
-from tests.harness import parse
+from optimizer.testing import parse
 from tests.optimizer.verify.support import CUSTOM, NEG_AS_MUL, assert_blamed, assert_passed, one_rule, swap, verify
 
 IMPORTS = '<domain: "my", opset_import: ["": 17, "my": 1]>'

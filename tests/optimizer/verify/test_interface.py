@@ -2,7 +2,7 @@ import pytest
 
 from optimizer import compare, optimize
 from optimizer.errors import ModelError
-from tests.harness import parse
+from optimizer.testing import parse
 
 HEADER = '<ir_version: 10, opset_import: ["": 17, "local": 1]>\n'
 INVALID = {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from tests.harness import parse
+from optimizer.testing import parse
 from tests.optimizer.verify.support import CUSTOM, assert_blamed, assert_passed, drop, one_rule, swap, verify
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from optimizer import compare
-from tests.harness import parse
+from optimizer.testing import parse
 
 W = np.random.default_rng(0).standard_normal((8, 4)).astype(np.float32)
 CONSTANTS = {name: np.float32(n) for name, n in {"zero": 0, "half": 0.5, "one": 1, "six": 6, "far": 1000}.items()}

@@ -6,10 +6,10 @@ import pytest
 from optimizer.errors import InconclusiveError, MismatchError
 from optimizer.io.load import load_model
 from optimizer.memory.check import check_plan
-from optimizer.memory.plan import plan_memory
-from optimizer.targets import load_target
+from optimizer.memory.planner import plan_memory
+from optimizer.pipeline import load_target
+from optimizer.testing import RUNTIME, parse, random_feeds
 from optimizer.verify.plans.execute import verify_plan
-from tests.harness import RUNTIME, parse, random_feeds
 from tests.optimizer.memory.planning import TARGETS, planned
 
 SKIP = (

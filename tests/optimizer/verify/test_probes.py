@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 
 from optimizer.errors import UsageError
-from optimizer.inputs.probes import Prober
+from optimizer.inputs.probes import InputSettings, Prober
 from optimizer.io.load import build_model, load
 from optimizer.shapes.control import forget
+from optimizer.testing import parse
 from optimizer.verify import Verifier, VerifySettings
-from tests.harness import parse
 
 
-def found(model, **settings):
+def found(model, custom_op_libraries=(), **inputs):
     skeleton = load(parse(model) if isinstance(model, str) else model).skeleton
-    with Verifier(skeleton, build_model(skeleton), VerifySettings(**settings)) as verifier:
+    settings = VerifySettings(InputSettings(**inputs), custom_op_libraries=custom_op_libraries)
+    with Verifier(skeleton, build_model(skeleton), settings) as verifier:
         verifier._baseline.wait()
         return [run.probe.feeds for run in verifier._baseline.runs]
 
@@ -134,15 +135,15 @@ def shapes_of(runs):
 
 
 def test_a_test_shape_holds_for_every_run_and_is_where_related_inputs_start():
-    runs = found(TWO, test_shapes={"a": (5, 40)})
+    runs = found(TWO, shapes={"a": (5, 40)})
     assert runs[0]["b"].shape == (5, 40)
     assert shapes_of(runs) == {((5, 40), b) for b in [(5, 40), (1, 40), (5, 1), (1, 1)]}
 
 
 def test_sizes_that_are_given_may_differ_under_one_name():
-    assert shapes_of(found(TWO, test_shapes={"a": (5, 40), "b": (5, 1)})) == {((5, 40), (5, 1))}
+    assert shapes_of(found(TWO, shapes={"a": (5, 40), "b": (5, 1)})) == {((5, 40), (5, 1))}
     a, b = np.arange(6).reshape(2, 3), np.arange(3).reshape(1, 3)
-    assert shapes_of(found(TWO, input_data=[{"a": a, "b": b}])) == {((2, 3), (1, 3))}
+    assert shapes_of(found(TWO, data=[{"a": a, "b": b}])) == {((2, 3), (1, 3))}
 
 
 def test_axes_that_ops_tie_together_part_from_their_namesakes_together():
@@ -165,13 +166,13 @@ def test_a_small_model_is_tried_at_each_size_of_zero():
 
 
 def test_inputs_that_the_user_leaves_out_are_made_to_match():
-    [feeds] = found(TWO, input_data=[{"a": np.random.default_rng(0).random((3, 21))}])
+    [feeds] = found(TWO, data=[{"a": np.random.default_rng(0).random((3, 21))}])
     assert feeds["a"].dtype == np.float32 and feeds["b"].shape == (3, 21)
 
 
 def test_given_inputs_on_which_the_model_fails_are_refused():
     with pytest.raises(UsageError, match="does not run on these inputs"):
-        found(TWO, input_data=[{"a": np.ones((3, 2)), "b": np.ones((3, 5))}])
+        found(TWO, data=[{"a": np.ones((3, 2)), "b": np.ones((3, 5))}])
 
 
 def test_a_library_that_does_not_load_is_refused(tmp_path):
@@ -196,6 +197,6 @@ def test_categories_are_those_that_the_encoder_knows(dtype, categories, known):
 
 def test_inputs_can_be_drawn_while_shapes_are_inferred_afresh():
     model = build_model(load(parse("g (float[2, 3] x) => (float[2, 3] y) { y = Relu(x) }")).skeleton)
-    prober = Prober(model, model.graph.walk(), VerifySettings())
+    prober = Prober(model, model.graph.walk(), InputSettings())
     forget(model.graph)
     assert next(prober.attempts(0, "plain", [])).feeds["x"].shape == (2, 3)

@@ -6,7 +6,8 @@ import pytest
 
 from optimizer import UsageError, compare, inspect, optimize, plan
 from optimizer.errors import InconclusiveError
-from tests.harness import parse, run
+from optimizer.testing import parse
+from tests.harness import run
 
 CONSTANTS = {
     "w": (4, 4),

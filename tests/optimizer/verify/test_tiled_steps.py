@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from onnx_opt_passes.tiling.emit.builder import TileBuilder
 from optimizer import optimize
 from optimizer.errors import MismatchError
-from passes.tiling.emit.builder import TileBuilder
-from tests.harness import parse, run
+from optimizer.testing import parse
+from tests.harness import run
 
 STEP = 0.05
 TAILS = {

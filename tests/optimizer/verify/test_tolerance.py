@@ -5,7 +5,7 @@ import pytest
 
 from optimizer import compare
 from optimizer.rewrite import Pass, graph_rule
-from tests.harness import parse
+from optimizer.testing import parse
 from tests.optimizer.verify.support import assert_blamed, assert_passed, drop, one_rule, swap, verify
 from tests.optimizer.verify.test_local_check import BLIND, chaotic, times
 

@@ -8,7 +8,8 @@ import optimizer
 from optimizer import compare, optimize
 from optimizer.errors import InconclusiveError, OptError
 from optimizer.runtime.child import Runtime
-from tests.harness import parse, run
+from optimizer.testing import parse
+from tests.harness import run
 from tests.optimizer.verify.support import (
     CUSTOM,
     NEG_AS_MUL,

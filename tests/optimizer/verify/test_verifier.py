@@ -8,7 +8,7 @@ import pytest
 from optimizer import optimize
 from optimizer.errors import MismatchError
 from optimizer.rewrite import Pass, graph_rule
-from tests.harness import parse
+from optimizer.testing import parse
 from tests.optimizer.verify.support import (
     CRASHES,
     CUSTOM,

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from tests.harness import check, check_refused, parse, random_feeds
+from optimizer.testing import check, check_refused, parse, random_feeds
 from tests.passes.drafts import Draft, attributes
 
 BOTH = ["deconv-to-conv", "deconv-to-subpixel"]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import numpy_helper
 
-from tests.harness import check, check_refused, parse
+from optimizer.testing import check, check_refused, parse
 from tests.passes.drafts import Draft
 from tests.passes.gna.checker import violations
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimizer.io.load import load_model
-from optimizer.targets import load_target
+from optimizer.pipeline import load_target
 from optimizer.targets.state import with_state
-from tests.harness import check, parse, random_feeds
+from optimizer.testing import check, parse, random_feeds
 from tests.passes.drafts import Draft
 from tests.passes.gna.checker import violations
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from optimizer.targets import load_target
-from tests.harness import check, check_refused, parse
+from optimizer.pipeline import load_target
+from optimizer.testing import check, check_refused, parse
 
 
 def graph(body, outputs="y"):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.harness import check_refused, parse
+from optimizer.testing import check_refused, parse
 from tests.passes.drafts import Draft
 
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.harness import check, parse, rewrite
+from optimizer.memory.plan_file import plan_to_json
+from optimizer.testing import check, parse, rewrite
 from tests.optimizer.memory.planning import planned, random_model
 
 STRIDED = "g (float[2,4,8] x) => (float[2,8,8] y) { a = Sin(x) b = Cos(x) c = Concat<axis=1>(a, b) y = Softmax(c) }"
@@ -56,7 +57,7 @@ def test_elementwise_ops_stay_in_place_between_recorded_views(name):
         p = Softmax(x)  q = Sin(p)  r = Cos(q)  a = ReduceMax<axes=[1]>(r)  b = Neg(a)  d = Abs(a)
         c = Concat<axis=1>(b, d)  y = Softmax(c) }"""
     plan = planned(check(text, name).model)
-    entries = plan.to_json()["tensors"]
+    entries = plan_to_json(plan)["tensors"]
     assert (entries["q"]["overwrites"], entries["r"]["overwrites"], entries["d"]["view_of"]) == ("p", "q", "c")
     assert plan.peak_bytes <= planned(text).peak_bytes
 
@@ -64,7 +65,7 @@ def test_elementwise_ops_stay_in_place_between_recorded_views(name):
 @given(st.integers(0, 10**6), st.sampled_from(["buffer-fusing", "special-stages"]))
 def test_a_plan_of_recorded_views_executes(seed, name):
     model = rewrite(random_model(seed), name).model
-    entries = planned(model).to_json()["tensors"]
+    entries = plan_to_json(planned(model))["tensors"]
     assert all(entries[view]["view_of"] == parent for view, parent, _ in (record(model) or {"views": []})["views"])
 
 

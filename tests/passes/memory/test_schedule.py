@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimizer.io.load import load_model
-from optimizer.memory.plan import plan_memory
-from optimizer.targets import load_target
-from tests.harness import check, check_refused, parse, rewrite
+from optimizer.memory.planner import plan_memory
+from optimizer.pipeline import load_target
+from optimizer.testing import check, check_refused, parse, rewrite
 from tests.optimizer.memory.planning import TARGETS, planned, random_model
 
 

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from optimizer.io.load import load_model
 from optimizer.memory.edges import is_marked_copy
-from tests.harness import check, check_refused, parse, rewrite
+from optimizer.memory.plan_file import plan_to_json
+from optimizer.testing import check, check_refused, parse, rewrite
 from tests.optimizer.memory.planning import planned, random_model
 
 
@@ -30,7 +31,7 @@ INTERNAL = "c = Concat<axis=1>(conv, b, b, x)  y = Softmax(c)"
 def test_the_copies_of_the_real_compiler(passes, target):
     outcome = check(concat_model(), passes, target=target)
     assert marks(outcome.model) == ["optional", None, "required", "required"]
-    entries = planned(outcome.model, target).to_json()["tensors"]
+    entries = plan_to_json(planned(outcome.model, target))["tensors"]
     assert entries["y"]["placed_inputs"] == [0, 1, 2, 3]
     assert entries["p"]["view_of"] == "x"
 
@@ -38,7 +39,7 @@ def test_the_copies_of_the_real_compiler(passes, target):
 def test_an_optional_copy_goes_if_the_parent_fits_in_cmx():
     outcome = check(concat_model(tail=INTERNAL), "special-stages")
     assert marks(outcome.model) == [None, None, "required", "required"]
-    assert planned(outcome.model, "vpu").to_json()["tensors"]["c"]["region"] == "cmx"
+    assert plan_to_json(planned(outcome.model, "vpu"))["tensors"]["c"]["region"] == "cmx"
 
 
 @pytest.mark.parametrize(("side", "passes"), [(144, "special-stages"), (16, "special-stages:eliminate=false")])
@@ -71,7 +72,7 @@ def test_only_pads_with_equal_offsets_are_merged(second, pads):
     )
     outcome = check(model, "special-stages")
     assert (outcome.counts["Pad"], outcome.counts["Identity"]) == (pads, pads - 1)
-    assert planned(outcome.model, "vpu").to_json()["tensors"]["a"]["view_of"] == "p"
+    assert plan_to_json(planned(outcome.model, "vpu"))["tensors"]["a"]["view_of"] == "p"
 
 
 def test_equal_expands_are_merged():

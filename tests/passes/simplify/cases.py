@@ -5,7 +5,7 @@ import re
 import numpy as np
 import onnx
 
-from tests.harness import parse
+from optimizer.testing import parse
 
 OPSETS = (9, 10, 11, 13, 18, 23, 28)
 _MOVED = {"Clip": 11, "Pad": 11, "Slice": 10, "Split": 13, "Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}

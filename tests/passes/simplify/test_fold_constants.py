@@ -6,7 +6,8 @@ from hypothesis.extra import numpy as arrays
 from onnx import TensorProto, helper
 
 from optimizer.runtime.child import Runtime
-from tests.harness import check, check_refused, parse, rewrite, run
+from optimizer.testing import check, check_refused, parse, rewrite
+from tests.harness import run
 
 PASS = "fold-constants"
 

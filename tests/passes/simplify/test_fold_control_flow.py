@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.harness import assert_equivalent, check, check_refused, parse, rewrite, run
+from optimizer.testing import assert_equivalent, check, check_refused, parse, rewrite
+from tests.harness import run
 
 PASS = "fold-control-flow"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.harness import check, check_refused, parse, rewrite
+from optimizer.testing import check, check_refused, parse, rewrite
 
 PASS = "inline-functions"
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from optimizer.graph.blobs import Blob
-from tests.harness import check, check_refused, parse, rewrite
+from optimizer.testing import check, check_refused, parse, rewrite
 
 PASS = "merge-duplicates"
 
@@ -86,6 +86,6 @@ def test_weights_that_differ_early_are_not_read(monkeypatch):
     lengths, read = [], Blob.read
     model = parse("g () => (float[?] y) { y = Concat <axis = 0> (A, B, C) }", A=(5000,), B=(5000,), C=(6000,))
     monkeypatch.setattr(Blob, "read", lambda blob: lengths.append(blob.length) or read(blob))
-    monkeypatch.setattr("tests.harness.to_model_proto", lambda skeleton: None)
+    monkeypatch.setattr("optimizer.testing.to_model_proto", lambda skeleton: None)
     assert rewrite(model, PASS).fired == []
     assert lengths == [256, 256]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from tests.harness import check, check_refused, parse
+from optimizer.testing import check, check_refused, parse
 from tests.passes.simplify.cases import OPSETS, call, graph
 
 PASS = "remove-no-ops"

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.harness import assert_equivalent, check, parse, rewrite, run
+from optimizer.testing import assert_equivalent, check, parse, rewrite
+from tests.harness import run
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from onnx_opt_passes.simplify.ranges import range_of
 from optimizer.io.load import load_model
-from passes.simplify.ranges import range_of
 from tests.harness import run
 from tests.passes.simplify.recognize.spelling import spell
 

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from tests.harness import check, check_refused, parse
+from optimizer.testing import check, check_refused, parse
 
 PASS = "remove-dead"
 LOOP = """g (float[3] x, int64 n) => ({outputs}) {{

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from optimizer import optimize
-from tests.harness import check_refused, parse, rewrite, run
+from optimizer.testing import check_refused, parse, rewrite
+from tests.harness import run
 from tests.passes.simplify.cases import graph
 
 PIXELS = np.arange(256, dtype=np.float32)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.harness import check, check_refused, parse, rewrite, run
+from optimizer.testing import check, check_refused, parse, rewrite
+from tests.harness import run
 from tests.passes.simplify.recognize.spelling import spell
 
 ZEROS = {"x": np.float32([[-0.0, 0.0], [-0.0, -0.0]])}

@@ -3,11 +3,11 @@ import pytest
 from onnx import helper
 
 from benchmarks.budget_models import mobilenet_v2, pyramid_detector
+from onnx_opt_passes.tiling.search.fitting import runtime_footprint
 from optimizer import optimize
 from optimizer.errors import LimitError, UsageError
 from optimizer.io.load import load_model
-from optimizer.runtime.onnxruntime.footprint import runtime_footprint
-from tests.harness import check, check_refused, parse, rewrite
+from optimizer.testing import check, check_refused, parse, rewrite
 from tests.passes.tiling.test_fixed_count import between_convolutions, macs
 from tests.passes.tiling.test_random_networks import arena
 

@@ -3,7 +3,7 @@ import pytest
 
 from optimizer.io.load import load_model
 from optimizer.ops.cost import graph_macs
-from tests.harness import check, check_refused, parse
+from optimizer.testing import check, check_refused, parse
 from tests.passes.tiling.test_random_networks import arena
 
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimizer.io.load import load_model
-from optimizer.memory.plan import plan_memory
-from optimizer.targets import load_target
-from tests.harness import assert_equivalent, random_feeds, rewrite
+from optimizer.memory.planner import plan_memory
+from optimizer.pipeline import load_target
+from optimizer.testing import assert_equivalent, random_feeds, rewrite
 from tests.passes.tiling.networks import RandomNetwork
 
 networks = st.integers(0, 10**9).map(lambda seed: RandomNetwork(Random(seed)).build())

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimizer.io.load import load_model
-from optimizer.targets import load_target
+from optimizer.pipeline import load_target
 from optimizer.targets.limits import find_violations
-from tests.harness import check, check_refused, parse
+from optimizer.testing import check, check_refused, parse
 from tests.passes.drafts import Draft, attributes
 
 PASS = "dilated-conv-to-dense"

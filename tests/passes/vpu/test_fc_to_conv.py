@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.harness import check, check_refused, parse
+from optimizer.testing import check, check_refused, parse
 from tests.passes.drafts import Draft, attributes
 
 FILLED = "g (float[1,4] x) => (float[1,2] y) { w = ConstantOfShape(shape) y = MatMul(x, w) }"

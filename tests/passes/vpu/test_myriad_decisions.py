@@ -2,8 +2,8 @@
 
 import pytest
 
-from optimizer.targets import load_target
-from tests.harness import check, check_refused, parse, rewrite
+from optimizer.pipeline import load_target
+from optimizer.testing import check, check_refused, parse, rewrite
 
 
 def conv_pool(size, kernel=3, pool="MaxPool", window=3, relu=False, batch=1, group=1):

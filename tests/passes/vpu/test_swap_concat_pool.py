@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.harness import check, check_refused, parse
+from optimizer.testing import check, check_refused, parse
 from tests.passes.drafts import Draft, all_nodes
 
 POOL = "MaxPool<kernel_shape=[2,2], strides=[2,2]>"

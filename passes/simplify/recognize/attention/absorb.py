@@ -8,9 +8,10 @@ from onnx import TensorProto
 
 from optimizer.graph import Dim, Node, Value
 from optimizer.rewrite import Context, Patch, require, rule
-from passes.simplify.recognize.attention.packed import find_packed
-from passes.simplify.recognize.attention.plan import HEADS_APART, HEADS_JOINED, Plan, best_plan, require_filled
-from passes.simplify.recognize.layouts import HEADS, View, make_layout
+
+from ..layouts import HEADS, View, make_layout
+from .packed import find_packed
+from .plan import HEADS_APART, HEADS_JOINED, Plan, best_plan, require_filled
 
 _KERNEL_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16)
 

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from optimizer.graph import Node, Value
 from optimizer.ops.arguments import axis_of
-from passes.simplify.pieces import piece_of
-from passes.simplify.recognize.layouts import HEADS, Index, Layout, View, make_layout, origins
+
+from ...pieces import piece_of
+from ..layouts import HEADS, Index, Layout, View, make_layout, origins
 
 _PART = Index("p", 3)
 

@@ -10,8 +10,9 @@ from onnx import TensorProto
 from optimizer.graph import Dim, Graph, Node, Value
 from optimizer.ops.floors import ordered
 from optimizer.rewrite import Context, Patch, require
-from passes.simplify.recognize.attention.sizes import Widening
-from passes.simplify.recognize.layouts import HEADS, Layout, Move, View, destinations, find_move, make_layout, origins
+
+from ..layouts import HEADS, Layout, Move, View, destinations, find_move, make_layout, origins
+from .sizes import Widening
 
 HEADS_APART, HEADS_JOINED = "b h s d", "b s hd"
 """The two layouts that the op takes."""
@@ -107,8 +108,8 @@ def require_filled(sizes: Iterable[Dim], graph: Graph, context: Context[None]) -
     """Refuse if one of these sizes of an Attention may be 0, unless the user asked for the op. Call it last."""
     if all(ordered(graph, 1, size) for size in sizes):
         return
-    reason = f"onnxruntime's Attention refuses an empty batch or sequence; pass --opset {graph.model.opset}"
-    require(context.is_asked_for, reason)
+    reason = "onnxruntime's Attention refuses an empty batch or sequence"
+    require(context.is_asked_for, reason, opset=graph.model.opset)
     context.notes.append(
         "the result has Attention, which refuses an empty batch or sequence in onnxruntime; "
         "pass --skip recognize-attention if the model is given those"

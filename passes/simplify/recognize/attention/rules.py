@@ -16,13 +16,14 @@ from optimizer.ops.floors import ordered
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Patch, Refusal, require, rule
 from optimizer.shapes import supposing_filled
-from passes.simplify.ranges import range_of
-from passes.simplify.recognize.attention.masks import combined, keeping_masked_rows, require_replaceable, require_usable
-from passes.simplify.recognize.attention.plan import Plan, best_plan, require_filled
-from passes.simplify.recognize.attention.scores import LONGEST_CHAIN, Scores, read_scores, read_weights
-from passes.simplify.recognize.attention.sizes import Widening, find_widening, is_costly, regroups, vital_sizes
-from passes.simplify.recognize.layouts import View, make_layout
-from passes.simplify.recognize.matching import FIRST_OPSET, expanded, require_op, require_private, scaling
+
+from ...ranges import range_of
+from ..layouts import View, make_layout
+from ..matching import FIRST_OPSET, expanded, require_op, require_private, scaling
+from .masks import combined, keeping_masked_rows, require_replaceable, require_usable
+from .plan import Plan, best_plan, require_filled
+from .scores import LONGEST_CHAIN, Scores, read_scores, read_weights
+from .sizes import Widening, find_widening, is_costly, regroups, vital_sizes
 
 
 @rule("Softmax")
@@ -69,7 +70,7 @@ def _on_filled_inputs(fuse: Callable[[Context[None]], Patch], product: Node, con
 def _fuse(softmax: Node, scores: Scores, mix: Node, is_guarded: bool, context: Context[None]) -> Patch:
     query, values = scores.product.input(0), mix.input(1)
     if not (found := _best_plan(scores, mix, context)):
-        raise Refusal("queries, keys, values and masks are not known to agree in size; pass --input-shape or --dim")
+        raise Refusal("queries, keys, values and masks are not known to agree in size", flag="--input-shape")
     require_op("Attention", query)
     if any(mask.fill is not None for mask in scores.masks):
         require_replaceable(scores.masks, _peak(scores, context))

@@ -7,8 +7,9 @@ from onnx import TensorProto
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
 from optimizer.ops.traits import RESHAPES
-from passes.simplify.recognize.attention.masks import Mask
-from passes.simplify.recognize.matching import scalar, scaling
+
+from ..matching import scalar, scaling
+from .masks import Mask
 
 LONGEST_CHAIN = 10
 

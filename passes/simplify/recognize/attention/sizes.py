@@ -14,8 +14,9 @@ from optimizer.graph.operands import known_shape
 from optimizer.ops.floors import ordered
 from optimizer.ops.traits import BROADCASTING, RESHAPES
 from optimizer.rewrite import Context, Patch
-from passes.simplify.recognize.attention.scores import Scores
-from passes.simplify.recognize.matching import variable_input
+
+from ..matching import variable_input
+from .scores import Scores
 
 _KEEP_EMPTY = RESHAPES | BROADCASTING | {"Cast", "Expand", "Transpose"}
 _MOST_ANCESTORS = 40

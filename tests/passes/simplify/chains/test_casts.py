@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from passes.simplify.chains.casts import holds_every_value
-from tests.harness import check, check_refused
+from onnx_opt_passes.simplify.chains.casts import holds_every_value
+from optimizer.testing import check, check_refused
 from tests.passes.simplify.cases import graph
 
 PASS = "merge-chains"

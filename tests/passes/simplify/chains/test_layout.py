@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onnx_opt_passes.memory.buffer_fusing import unit_transpose_to_reshape
 from optimizer.rewrite import Pass
-from passes.simplify.chains.transposes import unit_transpose_to_reshape
-from tests.harness import assert_equivalent, check, check_refused, rewrite
+from optimizer.testing import assert_equivalent, check, check_refused, rewrite
 from tests.passes.simplify.cases import OPSETS, call, graph
 
 PASS = "merge-chains"

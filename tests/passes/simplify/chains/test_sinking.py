@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.harness import assert_equivalent, check, check_refused, rewrite
+from optimizer.testing import assert_equivalent, check, check_refused, rewrite
 from tests.passes.simplify.cases import OPSETS, call, graph
 
 PASS = "sink-transposes"

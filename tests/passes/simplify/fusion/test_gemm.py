@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import check, check_refused
+from optimizer.testing import check, check_refused
 from tests.passes.simplify.cases import OPSETS, graph
 
 PASS = "fuse-weights"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.harness import check, check_refused
+from optimizer.testing import check, check_refused
 from tests.passes.simplify.cases import OPSETS, call, graph
 
 PASS = "fuse-weights"

@@ -3,9 +3,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from onnx_opt_passes.simplify.fusion.scales import fuse_scale_after
 from optimizer.io.load import load_model
-from passes.simplify.fusion.scales import fuse_scale_after
-from tests.harness import check, check_refused
+from optimizer.testing import check, check_refused
 from tests.passes.simplify.cases import OPSETS, graph
 
 PASS = "fuse-weights"

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.harness import check, check_refused
+from optimizer.testing import check, check_refused
 from tests.passes.simplify.recognize.spelling import spell
 
 PASS = "recognize-ops"

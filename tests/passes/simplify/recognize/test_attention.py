@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import optimizer
 from optimizer.io.load import load_model
-from tests.harness import arrays, assert_close, assert_equivalent, check, check_refused, open_session, random_feeds
+from optimizer.testing import assert_close, assert_equivalent, check, check_refused, random_feeds
+from tests.harness import arrays, open_session
 from tests.passes.simplify.recognize.spelling import spell
 
 PASS = "recognize-attention"

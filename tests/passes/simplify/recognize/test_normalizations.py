@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.harness import check, check_refused, run
+from optimizer.testing import check, check_refused
+from tests.harness import run
 from tests.passes.simplify.recognize.spelling import spell
 
 PASS = "recognize-ops"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import check, check_refused, rewrite
+from optimizer.testing import check, check_refused, rewrite
 from tests.passes.simplify.recognize.spelling import spell
 
 PASS = "recognize-attention"

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import optimizer
-from tests.harness import check, check_refused, random_feeds, run
+from optimizer.testing import check, check_refused, random_feeds
+from tests.harness import run
 from tests.passes.simplify.recognize.spelling import spell
 
 PASS = "recognize-ops"

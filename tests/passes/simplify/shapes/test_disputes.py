@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimizer import optimize
-from tests.harness import assert_equivalent, check, check_refused, parse, rewrite
+from optimizer.testing import assert_equivalent, check, check_refused, parse, rewrite
 
 SIDE_BY_SIDE = 's = Shape(p) r = Resize(x, "", "", s) y = Add(p, r)'
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimizer.io.load import load_model
-from tests.harness import assert_equivalent, check, check_refused, parse, rewrite
+from optimizer.testing import assert_equivalent, check, check_refused, parse, rewrite
 from tests.optimizer.shapes.programs import GridProgram, Program, working_feeds
 
 PASS = "fold-shapes"
