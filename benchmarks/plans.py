@@ -10,6 +10,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from benchmarks.corpus.feeds import feeds
+from benchmarks.measure import count_nodes
 from optimizer.edits.interface import set_input_shapes
 from optimizer.errors import OptError
 from optimizer.graph import Model
@@ -156,7 +157,7 @@ def speed(nodes: int) -> None:
     for target in map(load_target, BUILT_IN):
         started = time.process_time()
         plan_to_json(plan_memory(model, target))
-        click.echo(f"{target.name:<8}{model.count_nodes()} nodes{time.process_time() - started:>7.2f} CPU s")
+        click.echo(f"{target.name:<8}{count_nodes(model)} nodes{time.process_time() - started:>7.2f} CPU s")
 
 
 def branching_blocks(count: int) -> onnx.ModelProto:

@@ -17,7 +17,7 @@ import numpy as np
 import onnxruntime
 
 from benchmarks.corpus.feeds import feeds
-from benchmarks.measure import corpus_models, print_table
+from benchmarks.measure import corpus_models, count_nodes, print_table
 from benchmarks.peers import RIVALS, output_of
 from optimizer import optimize
 from optimizer.graph.proto.read import model_from_proto
@@ -86,7 +86,7 @@ def _assess(model: Path, tools: Sequence[str], seconds: float) -> dict[str, Qual
             continue
     return {
         name: Quality(
-            model_from_proto(*load(paths[name]).skeleton).count_nodes(),
+            count_nodes(model_from_proto(*load(paths[name]).skeleton)),
             paths[name].stat().st_size / model.stat().st_size - 1,
             errors[name],
             latency,

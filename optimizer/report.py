@@ -16,6 +16,7 @@ from optimizer.ops.cost import graph_macs
 from optimizer.rewrite.driver import Rewrite, Step
 from optimizer.shapes.declared import is_fixed
 from optimizer.targets import Target
+from optimizer.targets.limits import find_violations
 
 if TYPE_CHECKING:
     from optimizer.memory.plan import Plan
@@ -113,8 +114,6 @@ def describe_rewrites(log: Sequence[Rewrite]) -> list[Report]:
 
 
 def describe_violations(model: Model, target: Target) -> list[Report]:
-    from optimizer.targets.limits import find_violations
-
     return [violation._asdict() for violation in find_violations(model, target)]
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnx import ModelProto
 
@@ -15,12 +16,8 @@ from optimizer.graph.proto.write import Skeleton
 from optimizer.io.layout import inline_pieces, join_pieces, to_model_proto
 from optimizer.io.load import Loaded, ModelSource, load
 from optimizer.io.write import ModelStaging, stored_size
+from optimizer.report import Report
 from optimizer.settings import PathLike, Settings
-
-if TYPE_CHECKING:
-    from optimizer.report import Report
-
-from dataclasses import replace
 
 
 class Result:

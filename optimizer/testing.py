@@ -10,6 +10,7 @@ from onnx import ModelProto, checker, numpy_helper, parser
 
 from optimizer.edits.opset import convert_opset
 from optimizer.graph import Value
+from optimizer.graph.proto.read import initializer_names
 from optimizer.graph.proto.write import model_to_skeleton
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.io.layout import to_model_proto
@@ -21,7 +22,7 @@ from optimizer.runtime.child import Runtime
 from optimizer.runtime.onnxruntime.kernels import require_kernel_at
 from optimizer.shapes.declared import is_fixed
 from optimizer.targets import Target
-from optimizer.verify.interface import declared_inputs, defaulted_inputs
+from optimizer.verify.interface import declared_inputs
 
 RUNTIME = Runtime()
 
@@ -132,7 +133,7 @@ def _structure(model: ModelProto) -> object:
 
 def random_feeds(model: ModelProto, seed: int = 0, smallest: int = 2) -> dict[str, Any]:
     """Signed floats, small integers, and another size for each dynamic dimension."""
-    rng, defaults, feeds = np.random.default_rng(seed), defaulted_inputs(model), {}
+    rng, defaults, feeds = np.random.default_rng(seed), initializer_names(model.graph), {}
     sizes: dict[str, int] = {}
     for info in (each for each in model.graph.input if each.name not in defaults):
         dims, dtype = info.type.tensor_type.shape.dim, numpy_dtype(info.type.tensor_type.elem_type)

@@ -9,7 +9,7 @@ from optimizer.errors import UsageError, unknown_name
 from optimizer.graph import Graph, Value
 from optimizer.graph.order import reachable
 from optimizer.graph.proto.read import without
-from optimizer.graph.proto.write import Skeleton
+from optimizer.graph.proto.write import MODELLED_FIELDS, Skeleton
 from optimizer.io.load import build_model
 
 
@@ -32,7 +32,7 @@ def extract(skeleton: Skeleton, inputs: Sequence[str], outputs: Sequence[str]) -
 
     original = skeleton.proto.graph
     kept = {value.name for value in needed} - {value.name for value in sources}
-    part = without(original, "node", "initializer", "sparse_initializer", "input", "output", "value_info")
+    part = without(original, *MODELLED_FIELDS)
     part.input.extend(_declare(value, original, is_input=True) for value in sources)
     part.input.extend(info for info in original.input if info.name in kept)
     part.output.extend(_declare(value, original, is_input=False) for value in results)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnx import FunctionProto, GraphProto, ModelProto, TensorShapeProto, TypeProto, ValueInfoProto
+from onnx import FunctionProto, GraphProto, ModelProto, TensorShapeProto, ValueInfoProto
 
 from optimizer.errors import UsageError, unknown_name
 from optimizer.graph.dims import UNNAMED, Dim, Shape, depends_on_data, evaluate, symbols, unnamed_symbol
-from optimizer.graph.proto.read import nested_node_protos, subgraph_protos
+from optimizer.graph.proto.declarations import innermost
+from optimizer.graph.proto.functions import all_node_protos
+from optimizer.graph.proto.read import initializer_names, remove_where, subgraph_protos
 from optimizer.graph.proto.write import Skeleton
 from optimizer.io.load import build_model
 from optimizer.shapes.declared import is_fixed
@@ -15,7 +17,7 @@ Dimension = TensorShapeProto.Dimension
 
 
 def required_input_names(graph: GraphProto) -> list[str]:
-    defaults = _initializer_names(graph)
+    defaults = initializer_names(graph)
     return [info.name for info in graph.input if info.name not in defaults]
 
 
@@ -27,10 +29,8 @@ def freeze_initializers(skeleton: Skeleton) -> Skeleton:
     """Take the inputs that have a default out of the interface, which makes them constants."""
     if skeleton.proto.ir_version < 4:  # they are constants already
         return skeleton
-    edited = _copy(skeleton)
-    graph, defaults = edited.proto.graph, _initializer_names(skeleton.proto.graph)
-    del graph.input[:]
-    graph.input.extend(info for info in skeleton.proto.graph.input if info.name not in defaults)
+    edited, defaults = skeleton.copy(), initializer_names(skeleton.proto.graph)
+    remove_where(edited.proto.graph.input, lambda info: info.name in defaults)
     return edited
 
 
@@ -38,7 +38,7 @@ def set_input_shapes(
     skeleton: Skeleton, shapes: Mapping[str, Sequence[int | str | None]], dims: Mapping[str, int] | None = None
 ) -> Skeleton:
     """Give inputs these shapes and named dimensions these sizes, and bring the other declared shapes in line."""
-    edited = _copy(skeleton)
+    edited = skeleton.copy()
     graph = edited.proto.graph
     given_names = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
     _check_dimension_names(input_dimension_names(graph) | given_names, dims or {})
@@ -70,7 +70,7 @@ def set_input_shapes(
 
 
 def _fix_names(info: ValueInfoProto, sizes: Mapping[str, int]) -> None:
-    for dim in _nested_dims(info.type):
+    for dim in innermost(info.type).tensor_type.shape.dim:
         if dim.dim_param in sizes:
             dim.dim_value = sizes[dim.dim_param]
 
@@ -112,7 +112,7 @@ def size_name(size: Dim, names: Mapping[str, str]) -> str | None:
 
 def with_sizes(skeleton: Skeleton, sizes: Mapping[tuple[str, int], int | None]) -> Skeleton:
     """A copy to experiment on, with these sizes by input and axis, and no other size declared. None is dynamic."""
-    sized = _copy(skeleton)
+    sized = skeleton.copy()
     graph = sized.proto.graph
     inputs = {info.name: info for info in graph.input}
     for (name, axis), size in sizes.items():
@@ -167,17 +167,14 @@ def _forget_declared_sizes(model: ModelProto) -> None:
             if info.type.HasField("tensor_type"):
                 info.type.tensor_type.ClearField("shape")
     for info in (*model.graph.output, *_inner_declarations(model)):
-        for dim in _nested_dims(info.type):
+        for dim in innermost(info.type).tensor_type.shape.dim:
             dim.ClearField("dim_value")
 
 
 def _holders(model: ModelProto) -> list[GraphProto | FunctionProto]:
     """The main graph, then the functions and all subgraphs."""
     roots: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
-    return [
-        *roots,
-        *(body for root in roots for node in nested_node_protos(root.node) for body in subgraph_protos(node)),
-    ]
+    return [*roots, *(body for node in all_node_protos(model) for body in subgraph_protos(node))]
 
 
 def _inner_declarations(model: ModelProto) -> Iterator[ValueInfoProto]:
@@ -187,22 +184,5 @@ def _inner_declarations(model: ModelProto) -> Iterator[ValueInfoProto]:
             yield from (*holder.input, *holder.output)
 
 
-def _nested_dims(kind: TypeProto) -> Sequence[Dimension]:
-    """Those of a tensor, or of the tensors in a sequence or optional."""
-    while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        kind = getattr(kind, field).elem_type
-    return kind.tensor_type.shape.dim
-
-
 def _dims(info: ValueInfoProto) -> Sequence[Dimension]:
     return info.type.tensor_type.shape.dim
-
-
-def _initializer_names(graph: GraphProto) -> set[str]:
-    return {tensor.name for tensor in graph.initializer} | {sparse.values.name for sparse in graph.sparse_initializer}
-
-
-def _copy(skeleton: Skeleton) -> Skeleton:
-    proto = ModelProto()
-    proto.CopyFrom(skeleton.proto)
-    return Skeleton(proto, skeleton.blobs)

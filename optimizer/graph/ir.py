@@ -19,7 +19,7 @@ from optimizer.graph.blobs import BlobTable
 from optimizer.graph.dims import Dim, Shape
 from optimizer.graph.names import Names
 from optimizer.graph.order import CycleError, in_dependency_order
-from optimizer.graph.schemas import attribute_defaults
+from optimizer.graph.schemas import STANDARD_DOMAINS, attribute_defaults
 from optimizer.graph.tensor import Tensor, byte_size
 
 T = TypeVar("T")
@@ -94,6 +94,14 @@ class Value:
         if len(sink.inputs) < len(self.uses):
             return self in sink.inputs
         return any(node is sink for node, _ in self.uses)
+
+    @property
+    def declaration(self) -> ValueInfoProto | None:
+        """What the file says of the value's type. For an inner value it may be stale."""
+        graph = self.graph
+        if self.is_output:
+            return graph.output_infos[graph.outputs.index(self)]
+        return graph.inputs.get(self) or graph.value_infos.get(self.name)
 
     def made_by(self, *ops: str) -> Node | None:
         """The producer, if it is one of `ops`."""
@@ -317,7 +325,7 @@ def sorted_nodes(members: Collection[Node]) -> list[Node]:
 
 
 def standard_opset(header: ModelProto) -> int:
-    return next((entry.version for entry in header.opset_import if entry.domain in ("", "ai.onnx")), 0)
+    return next((entry.version for entry in header.opset_import if entry.domain in STANDARD_DOMAINS), 0)
 
 
 class Model:
@@ -348,10 +356,6 @@ class Model:
     @property
     def opsets(self) -> dict[str, int]:
         return {entry.domain: entry.version for entry in self.header.opset_import} | {"": self.opset}
-
-    def count_nodes(self) -> int:
-        """Subgraphs count; Constant nodes do not."""
-        return sum(node.op != "Constant" for node in self.graph.walk())
 
 
 def once_per_sweep(analysis: Callable[[Model], T]) -> Callable[[Model], T]:

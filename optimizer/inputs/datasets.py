@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -224,8 +225,6 @@ def _conformed(fed: Any, info: ValueInfoProto) -> Any:
 
 def save_feeds(feeds: Feeds, path: Path | None) -> str | None:
     """Write the tensors among `feeds` so that --input-data reads them back. None if that is not possible."""
-    import zipfile
-
     if path is None:
         return None
     content = io.BytesIO()

@@ -1,6 +1,7 @@
 """Why a model has no static plan. Quick to import, so that a dynamic model never loads the planner."""
 
 from optimizer.graph import Model
+from optimizer.graph.dims import UNNAMED
 
 
 def dynamic_inputs(model: Model) -> str | None:
@@ -17,7 +18,7 @@ def dynamic_inputs(model: Model) -> str | None:
         axes = []
         for axis, (dim, info) in enumerate(zip(value.shape, declared, strict=False)):
             if not isinstance(dim, int):
-                if info.dim_param in ("", "?"):
+                if info.dim_param in UNNAMED:
                     axes.append(str(axis))
                 else:
                     names[info.dim_param] = None

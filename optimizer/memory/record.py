@@ -5,6 +5,7 @@ import json
 from onnx import ModelProto
 
 from optimizer.graph import Model
+from optimizer.graph.proto.read import remove_where
 from optimizer.memory.policies import find_views
 from optimizer.memory.policies.cpu import overwrite_between_views
 from optimizer.memory.views import Views
@@ -31,9 +32,7 @@ def read_record(header: ModelProto) -> str | None:
 
 
 def write_record(header: ModelProto, record: str | None) -> None:
-    for index in reversed(range(len(header.metadata_props))):
-        if header.metadata_props[index].key == KEY:
-            del header.metadata_props[index]
+    remove_where(header.metadata_props, lambda entry: entry.key == KEY)
     if record is not None:
         header.metadata_props.add(key=KEY, value=record)
 

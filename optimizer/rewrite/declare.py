@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from optimizer.graph import Graph, Model, Node, Refusal
 from optimizer.rewrite.patch import Patch
-
-if TYPE_CHECKING:
-    from optimizer.runtime.child import Runtime
-    from optimizer.targets import Target
+from optimizer.runtime.child import Runtime
+from optimizer.targets import Target
 
 Options = TypeVar("Options")
 

@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from random import Random
+from typing import Any, NamedTuple
 
 from optimizer.errors import MismatchError, OptError
 from optimizer.graph import Model, Node, Refusal, Value
 from optimizer.rewrite.apply import Change, FaultyPatchError, apply, mark_stale
 from optimizer.rewrite.declare import Context, Pass, Rule
 from optimizer.rewrite.patch import Part, Patch
+from optimizer.runtime.child import Runtime
 from optimizer.shapes import all_facts, infer_model, infer_node
-
-if TYPE_CHECKING:
-    from random import Random
-
-    from optimizer.runtime.child import Runtime
-    from optimizer.targets import Target
+from optimizer.targets import Target
 
 MAX_ROUNDS = 100
 MAX_REWRITES_PER_NODE = 200

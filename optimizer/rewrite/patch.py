@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from copy import deepcopy
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from optimizer.graph import Array, Dim, Graph, Node, Refusal, Tensor, Value, req
 from optimizer.graph.attributes import encode_attribute
 from optimizer.graph.ir import MARK_PREFIX
 from optimizer.graph.operands import MOVED_ATTRIBUTES
+from optimizer.graph.proto.read import remove_where
 from optimizer.graph.schemas import accepts_dtype, attribute_types, find_schema
 from optimizer.graph.tensor import dtype_name, numpy_dtype
 from optimizer.ops.arguments import reshape_target
@@ -199,9 +201,7 @@ class Patch:
         captures: Mapping[Value, Value | None],
     ) -> Node:
         proto = _copy_of(source.proto)
-        for index in reversed(range(len(proto.attribute))):
-            if proto.attribute[index].name in attributes:
-                del proto.attribute[index]
+        remove_where(proto.attribute, lambda attribute: attribute.name in attributes)
         node = self._add(source.op, proto, inputs, name or source.name, attributes)
         node.subgraphs = tuple(_clone_graph(subgraph, node, dict(captures)) for subgraph in source.subgraphs)
         self.copied[source] = None
@@ -245,8 +245,7 @@ class Patch:
 
 def _copy_of(proto: NodeProto) -> NodeProto:
     """Leaves out the subgraphs' content, which the IR holds."""
-    copy = NodeProto()
-    copy.CopyFrom(proto)
+    copy = deepcopy(proto)
     copy.ClearField("name")
     for attribute in copy.attribute:
         if attribute.type == AttributeProto.GRAPH:

@@ -3,10 +3,11 @@
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, helper
 
 from optimizer.graph import Graph, Model, Node, Tensor, Value
 from optimizer.graph.blobs import BlobTable
@@ -36,9 +37,7 @@ class Header:
         self._blobs = original.blobs if self.functions else BlobTable()
 
     def new_model(self) -> Skeleton:
-        model = Skeleton(ModelProto(), self._blobs.copy())
-        model.proto.CopyFrom(self._proto)
-        return model
+        return Skeleton(deepcopy(self._proto), self._blobs.copy())
 
 
 class Fragment:

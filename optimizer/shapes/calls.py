@@ -4,7 +4,7 @@ from onnx import FunctionProto, GraphProto, ModelProto
 
 from optimizer.graph.ir import Model, Node
 from optimizer.graph.proto.functions import called_body, callee_key, function_key
-from optimizer.graph.proto.read import graph_from_proto, nested_node_protos
+from optimizer.graph.proto.read import graph_from_proto, nested_node_protos, remove_where
 from optimizer.ops.features import note_features
 from optimizer.shapes.control import InferGraph
 from optimizer.shapes.facts import Facts, assign, facts_of
@@ -55,9 +55,7 @@ def _instance(function: FunctionProto, call: Node) -> GraphProto:
     """The body, without the inputs that the call leaves out."""
     graph = called_body(function, call.proto)
     absent = {name for index, name in enumerate(function.input) if call.optional_input(index) is None}
-    for index in reversed(range(len(graph.input))):
-        if graph.input[index].name in absent:
-            del graph.input[index]
+    remove_where(graph.input, lambda info: info.name in absent)
     for node in nested_node_protos(graph.node):
         node.input[:] = ["" if name in absent else name for name in node.input]
     return graph

@@ -1,6 +1,7 @@
 """Between facts and the TypeProtos of a model's declarations and of onnx's own inference."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ from onnx import NodeProto, TensorProto, TensorShapeProto, TypeProto, checker, s
 
 from optimizer.graph.dims import UNNAMED, Dim, symbol, unknown, unnamed_symbol
 from optimizer.graph.ir import Graph, Node, Value
+from optimizer.graph.proto.declarations import innermost
 from optimizer.graph.schemas import find_schema
 from optimizer.graph.tensor import DTYPES, Tensor, numpy_dtype
 from optimizer.ops.elements import MAX_ELEMENTS, numbers
@@ -54,22 +56,16 @@ def without_sizes(proto: TypeProto) -> Facts:
 def without_shapes(container: TypeProto | None) -> TypeProto | None:
     if container is None:
         return None
-    copy = inner = TypeProto()
-    copy.CopyFrom(container)
-    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        inner = getattr(inner, kind).elem_type
-    if kind == "tensor_type":
+    copy = deepcopy(container)
+    if (inner := innermost(copy)).HasField("tensor_type"):
         inner.tensor_type.ClearField("shape")
     return copy
 
 
 def declared_outputs(node: Node) -> list[Facts]:
     """For an op that nothing is known of, the types that the file declares. Its shapes may be stale."""
-    graph, facts = node.graph, []
-    for value in node.outputs:
-        info = graph.output_infos[graph.outputs.index(value)] if value.is_output else graph.value_infos.get(value.name)
-        facts.append(without_sizes(info.type)._replace(shape=None) if info is not None and node.alive else Facts())
-    return facts
+    infos = (value.declaration if node.alive else None for value in node.outputs)
+    return [Facts() if info is None else without_sizes(info.type)._replace(shape=None) for info in infos]
 
 
 def ask_onnx(node: Node) -> list[Facts] | None:

@@ -12,7 +12,6 @@ from optimizer.graph.proto.functions import function_key
 from optimizer.graph.proto.write import Skeleton
 from optimizer.graph.tensor import holds_floats
 from optimizer.graph.wiring import as_it_is
-from optimizer.inputs.datasets import save_feeds
 from optimizer.io.load import build_model
 from optimizer.runtime.errors import HangError, KilledError, MissingKernelError, brief
 from optimizer.runtime.onnxruntime.kernels import require_kernel_at
@@ -199,9 +198,7 @@ class _Comparison:
                 return report.conclude("inconclusive", f"{message}, but {remark}; pass --rtol to set a limit")
             report.note_amplification()
             return report.conclude("passed", f"tensors of the same name agree one by one, and {remark}")
-        report.failing_inputs = save_feeds(rerun.run.probe.feeds, settings.failure_path)
-        saved = f". The inputs are saved in {report.failing_inputs}" if report.failing_inputs else ""
-        return report.conclude("failed", message + saved)
+        return report.fail_on(rerun.run.probe.feeds, settings.failure_path, message)
 
     def _note(self, mismatch: Mismatch, report: Verification) -> str:
         report.culprit = {"tensor": mismatch.claim.old.name, "problem": mismatch.problem}

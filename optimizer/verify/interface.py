@@ -1,15 +1,16 @@
 """What must hold of a model apart from what it computes: its interface, and onnx's checker."""
 
 from collections.abc import Collection
+from copy import deepcopy
 from typing import NamedTuple
 
 from onnx import IR_VERSION, ModelProto, NodeProto, ValueInfoProto, checker, defs, helper, shape_inference
 
-from optimizer.graph.proto.functions import custom_nodes_of
-from optimizer.graph.proto.read import nested_node_protos
+from optimizer.graph.proto.functions import all_node_protos, custom_nodes_of
+from optimizer.graph.proto.read import initializer_names
+from optimizer.graph.schemas import STANDARD_DOMAINS
 from optimizer.runtime.errors import RunError
 
-_DEFAULT_DOMAIN = ("", "ai.onnx")
 _CUSTOM_DOMAIN = "opt.custom"
 
 
@@ -27,14 +28,9 @@ def declared_inputs(proto: ModelProto) -> dict[str, ValueInfoProto]:
     return {info.name: info for info in proto.graph.input if info.name not in weights}
 
 
-def defaulted_inputs(proto: ModelProto) -> set[str]:
-    graph = proto.graph
-    return {tensor.name for tensor in graph.initializer} | {tensor.values.name for tensor in graph.sparse_initializer}
-
-
 def interface_changes(first: ModelProto, second: ModelProto, corrected: Collection[str] = ()) -> list[InterfaceChange]:
     """The outputs named in `corrected` may declare another shape."""
-    optional = defaulted_inputs(first), defaulted_inputs(second)
+    optional = initializer_names(first.graph), initializer_names(second.graph)
     inputs = declared_inputs(first), declared_inputs(second)
     outputs = [{info.name: info for info in proto.graph.output} for proto in (first, second)]
     changes = [
@@ -73,7 +69,7 @@ def _essence(info: ValueInfoProto, role: str) -> tuple[object, ...]:
 def is_invalid(model: ModelProto, refusal: RunError) -> bool:
     """Whether the model is to blame for onnxruntime's `refusal` to load it, or a part of it."""
     is_too_new = model.ir_version > IR_VERSION or any(
-        entry.domain in _DEFAULT_DOMAIN and entry.version > defs.onnx_opset_version() for entry in model.opset_import
+        entry.domain in STANDARD_DOMAINS and entry.version > defs.onnx_opset_version() for entry in model.opset_import
     )
     if is_too_new or refusal.blame == "runtime":
         return False
@@ -82,15 +78,14 @@ def is_invalid(model: ModelProto, refusal: RunError) -> bool:
 
 def _checkable(model: ModelProto) -> bytes:
     """The model with its custom ops in a domain that it imports. The checker allows none in the default domain."""
-    imported = {entry.domain for entry in model.opset_import} - {*_DEFAULT_DOMAIN, "ai.onnx.ml"}
+    imported = {entry.domain for entry in model.opset_import} - {*STANDARD_DOMAINS, "ai.onnx.ml"}
 
     def misplaced(proto: ModelProto) -> list[NodeProto]:
         return [node for node in custom_nodes_of(proto) if node.domain not in imported]
 
     if not misplaced(model):
         return model.SerializeToString()
-    copy = ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     for node in misplaced(copy):
         node.domain = _CUSTOM_DOMAIN
     for imports in (copy.opset_import, *(function.opset_import for function in copy.functions)):
@@ -132,8 +127,7 @@ def _faulty_ops(model: ModelProto) -> dict[str, str]:
     context.ir_version = model.ir_version
     context.opset_imports = {entry.domain: entry.version for entry in model.opset_import}
     faults: dict[str, str] = {}
-    bodies = [model.graph.node, *(function.node for function in model.functions)]
-    for node in nested_node_protos(node for body in bodies for node in body):
+    for node in all_node_protos(model):
         if not any(attribute.HasField("g") for attribute in node.attribute):
             try:
                 checker.check_node(node, context)

@@ -10,7 +10,6 @@ from optimizer.graph.proto.read import model_from_proto
 from optimizer.graph.proto.write import Skeleton
 from optimizer.graph.tensor import holds_floats
 from optimizer.graph.wiring import as_it_is, as_it_was
-from optimizer.inputs.datasets import save_feeds
 from optimizer.inputs.probes import Probe
 from optimizer.rewrite.driver import Rewrite
 from optimizer.runtime.errors import CrashError, HangError, KilledError
@@ -216,8 +215,7 @@ class RewriteCheck:
         return self._report.conclude("failed", message)
 
     def _fail(self, message: str, probe: Probe) -> Verification:
-        saved = self._report.failing_inputs = save_feeds(probe.feeds, self._baseline.settings.failure_path)
-        return self._report.conclude("failed", message + (f". The inputs are saved in {saved}" if saved else ""))
+        return self._report.fail_on(probe.feeds, self._baseline.settings.failure_path, message)
 
     def _give_up(self, cause: str, skip: Sequence[str] = ()) -> Verification:
         baseline = self._baseline

@@ -1,7 +1,10 @@
 """The outcome of a verification."""
 
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
+
+from optimizer.inputs.datasets import Feeds, save_feeds
 
 Verdict: TypeAlias = Literal["passed", "failed", "inconclusive"]
 
@@ -34,6 +37,11 @@ class Verification:
         self.verdict, self.message = verdict, message
         return self
 
+    def fail_on(self, feeds: Feeds, path: Path | None, message: str) -> Self:
+        """Conclude that these inputs show a mismatch, and save them."""
+        saved = self.failing_inputs = save_feeds(feeds, path)
+        return self.conclude("failed", message + (f". The inputs are saved in {saved}" if saved else ""))
+
     def note_ignored(self, arrays: list[str]) -> Self:
         if arrays:
             self.message += f"; ignored in --input-data, as no input of the model: {listed(arrays)}"
@@ -48,8 +56,8 @@ class Verification:
         return asdict(self)
 
 
-def listed(names: list[str], most: int = 4) -> str:
-    return ", ".join(f"'{name}'" for name in names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+def listed(names: list[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
 
 
 def counted(number: int, noun: str) -> str:

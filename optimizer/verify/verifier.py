@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from onnx import ModelProto
-
 from optimizer.graph import Model
 from optimizer.graph.proto.declarations import is_disproved
 from optimizer.graph.proto.write import Skeleton
@@ -32,7 +30,7 @@ class Verifier:
     ) -> None:
         """`model` is the IR of `reference`, and may be rewritten once this returns."""
         # The IR shares the reference's protobufs, so a faulty pass could change both.
-        self._reference = Skeleton(ModelProto.FromString(reference.proto.SerializeToString()), reference.blobs)
+        self._reference = reference.copy()
         self._model = model
         self._progress = progress or (lambda _: None)
         self._baseline = Baseline(self._reference, model, settings)

@@ -1,11 +1,11 @@
 """Finding what a model's local functions use, and which of them nothing calls."""
 
-from collections.abc import Collection, Sequence
-
-from onnx import FunctionProto, ModelProto
+from onnx import ModelProto
 
 from optimizer.graph import Graph
 from optimizer.graph.proto.functions import callee_key, function_key, nested_protos
+from optimizer.graph.proto.read import remove_where
+from optimizer.graph.schemas import STANDARD_DOMAINS
 from optimizer.rewrite import Patch
 
 
@@ -15,7 +15,7 @@ def without_unused_imports(graph: Graph) -> Patch:
     if header.training_info or (not header.functions and len(header.opset_import) < 2):
         return Patch(graph)
     uncalled = {function_key(function): function for function in header.functions}
-    domains = {"", "ai.onnx"}
+    domains = set(STANDARD_DOMAINS)
     # Subgraphs are walked in the IR, since those in a node's protobuf are out of date.
     pending = [node.proto for node in graph.walk()]
     while pending:
@@ -28,15 +28,9 @@ def without_unused_imports(graph: Graph) -> Patch:
         imports.pop()  # a model has to import something
     if not (uncalled or imports):
         return Patch(graph)
-    note = ", ".join([*(function.name for function in uncalled.values()), *imports])
-    return Patch(graph, note).edit_header(lambda edited: _remove_from(edited, list(uncalled.values()), imports))
 
+    def prune(edited: ModelProto) -> None:
+        remove_where(edited.functions, lambda function: function_key(function) in uncalled)
+        remove_where(edited.opset_import, lambda entry: entry.domain in imports)
 
-def _remove_from(header: ModelProto, functions: Sequence[FunctionProto], domains: Collection[str]) -> None:
-    keys = {function_key(function) for function in functions}
-    for index in reversed(range(len(header.functions))):
-        if function_key(header.functions[index]) in keys:
-            del header.functions[index]
-    for index in reversed(range(len(header.opset_import))):
-        if header.opset_import[index].domain in domains:
-            del header.opset_import[index]
+    return Patch(graph, ", ".join([*(function.name for function in uncalled.values()), *imports])).edit_header(prune)

@@ -9,9 +9,16 @@ from onnx import FunctionProto, ModelProto, TensorProto
 
 from optimizer.errors import ModelError
 from optimizer.graph import Graph, Model, Node
-from optimizer.graph.proto.functions import FunctionKey, called_body, callee_key, function_key, nested_protos
+from optimizer.graph.proto.functions import (
+    FunctionKey,
+    called_body,
+    callee_key,
+    inlinable,
+    nested_protos,
+    opsets_of,
+)
 from optimizer.graph.proto.read import graph_from_proto
-from optimizer.graph.schemas import find_schema
+from optimizer.graph.schemas import plain_domain, revision
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, graph_rule, option, require
 from optimizer.units import format_size
 
@@ -35,10 +42,7 @@ def inline_calls(graph: Graph, context: Context[Options]) -> Iterator[Patch | Re
     model = graph.model
     if graph.owner is not None or not model.header.functions:
         return
-    # A runtime prefers its own op to a function of the same name.
-    functions = {
-        function_key(f): f for f in model.header.functions if not _schema_version(f.domain, f.name, model.opsets)
-    }
+    functions = inlinable(model.header.functions, model.opsets)
     pending = [node for node in reversed(graph.walk()) if callee_key(node.proto) in functions]
     if not pending:
         return
@@ -105,25 +109,19 @@ def _blob_bytes(tensor: TensorProto, model: Model) -> int:
     return blob.length if blob else 0
 
 
-def _schema_version(domain: str, op_type: str, opsets: Mapping[str, int]) -> int | None:
-    schema = find_schema(op_type, opsets.get(domain, 0), domain)
-    return schema.since_version if schema else None
-
-
 def _missing_imports(function: FunctionProto, functions: _Functions, model: Model) -> dict[str, int]:
     """The opsets that the model must import for the body, whose ops must mean the same under the model's own."""
-    theirs = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in function.opset_import}
-    ours = model.opsets
+    theirs, ours = opsets_of(function), model.opsets
     missing = {}
     for node in nested_protos(function):
-        domain = "" if node.domain == "ai.onnx" else node.domain
+        domain = plain_domain(node.domain)
         if not ours.get(domain):
             require(domain in theirs, f"its function imports no opset for {node.op_type}")
             missing[domain] = theirs[domain]
         elif theirs.get(domain, ours[domain]) != ours[domain] and callee_key(node) not in functions:
-            version = _schema_version(domain, node.op_type, theirs)
+            version = revision(node.op_type, theirs, domain)
             require(
-                version and version == _schema_version(domain, node.op_type, ours),
+                version and version == revision(node.op_type, ours, domain),
                 f"its function has {node.op_type} of opset {theirs[domain]}, and the model has opset {ours[domain]}",
             )
     return missing

@@ -1,6 +1,7 @@
 """Converting a whole model: its graphs, its functions and its header."""
 
 from collections.abc import Callable
+from copy import deepcopy
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
@@ -9,8 +10,9 @@ from optimizer.edits.opset.signature import tensor_type
 from optimizer.errors import UsageError
 from optimizer.graph import Graph, Node, Refusal
 from optimizer.graph.ir import standard_opset
+from optimizer.graph.proto.read import remove_where
 from optimizer.graph.proto.write import Skeleton
-from optimizer.graph.schemas import find_schema
+from optimizer.graph.schemas import STANDARD_DOMAINS, find_schema
 from optimizer.io.load import build_model
 
 _Vetting = Callable[[Node, int], None]
@@ -41,13 +43,11 @@ def convert_opset(skeleton: Skeleton, version: int, vet: _Vetting = lambda node,
 
 
 def _copy_without_functions(source: ModelProto) -> ModelProto:
-    if source.functions:
-        from optimizer.edits.opset.functions import inlined
+    if not source.functions:
+        return deepcopy(source)
+    from optimizer.edits.opset.functions import inlined
 
-        return inlined(source)
-    copy = ModelProto()
-    copy.CopyFrom(source)
-    return copy
+    return inlined(source)
 
 
 def _convert_graph(graph: Graph, version: int, vet: _Vetting) -> bool:
@@ -77,7 +77,7 @@ def _convert_graph(graph: Graph, version: int, vet: _Vetting) -> bool:
 
 def _unfit_constant(node: NodeProto, version: int) -> TensorProto | None:
     """The tensor of a Constant whose type that op lacks in the opset, as it lacks integers before opset 9."""
-    if node.op_type != "Constant" or node.domain not in ("", "ai.onnx") or node.attribute[0].name != "value":
+    if node.op_type != "Constant" or node.domain not in STANDARD_DOMAINS or node.attribute[0].name != "value":
         return None
     schema, tensor = find_schema("Constant", version), node.attribute[0].t
     return None if schema and tensor_type(tensor.data_type) in schema.outputs[0].types else tensor
@@ -93,7 +93,7 @@ def _forget_placeholder_sizes(graph: GraphProto, main: GraphProto) -> None:
 
 
 def _set_versions(proto: ModelProto, version: int, gains_initializers: bool) -> None:
-    entries = [entry for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
+    entries = [entry for entry in proto.opset_import if entry.domain in STANDARD_DOMAINS]
     for entry in entries or [proto.opset_import.add(domain="")]:
         entry.version = version
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", version)], ignore_unknown=True)
@@ -102,7 +102,5 @@ def _set_versions(proto: ModelProto, version: int, gains_initializers: bool) -> 
     if proto.ir_version < 4 <= needed:
         # From IR version 4 on, an initializer that is listed as an input is no longer a constant.
         constants = {tensor.name for tensor in proto.graph.initializer}
-        for index in reversed(range(len(proto.graph.input))):
-            if proto.graph.input[index].name in constants:
-                del proto.graph.input[index]
+        remove_where(proto.graph.input, lambda info: info.name in constants)
     proto.ir_version = max(proto.ir_version, needed)

@@ -1,6 +1,7 @@
 """A node on its way to another opset."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -40,8 +41,7 @@ class Draft:
         parts = (self.op, self.inputs, self.outputs, attributes)
         if parts == (old.op_type, list(old.input), list(old.output), list(old.attribute)):
             return None
-        new = NodeProto()
-        new.CopyFrom(old)
+        new = deepcopy(old)
         new.op_type, new.input[:], new.output[:] = self.op, self.inputs, self.outputs
         del new.attribute[:]
         new.attribute.extend(attributes)

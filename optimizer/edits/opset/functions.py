@@ -8,25 +8,20 @@ from onnx.inliner import inline_local_functions
 from optimizer.edits.opset.nodes import revisions_of
 from optimizer.edits.opset.revisions import is_plain
 from optimizer.errors import UsageError
-from optimizer.graph.proto.functions import FunctionKey, called_body, callee_key, function_key
+from optimizer.graph.proto.functions import FunctionKey, called_body, callee_key, inlinable, opsets_of
 from optimizer.graph.proto.read import nested_node_protos, without
-from optimizer.graph.schemas import find_schema
+from optimizer.graph.schemas import plain_domain, revision
 
 
 def inlined(source: ModelProto) -> ModelProto:
     model = without(source, "functions")
-    opsets = _opsets(model)
+    opsets = opsets_of(model)
     for function in source.functions:
-        for domain, version in _opsets(function).items():
+        for domain, version in opsets_of(function).items():
             if domain not in opsets:
                 opsets[domain] = version
                 model.opset_import.add(domain=domain, version=version)
-    # A runtime prefers its own op to a function of the same name.
-    functions = {
-        function_key(each): each
-        for each in source.functions
-        if not find_schema(each.name, opsets.get(each.domain, 0), each.domain)
-    }
+    functions = inlinable(source.functions, opsets)
 
     def bind(nodes: Iterable[NodeProto], callers: tuple[FunctionKey, ...]) -> None:
         """Give each call a function of its own with the attributes filled in: onnx's inliner ignores their defaults."""
@@ -58,23 +53,19 @@ def inlined(source: ModelProto) -> ModelProto:
         raise UsageError(f"cannot change the opset, as the model's functions cannot be inlined: {error}") from error
 
 
-def _opsets(holder: ModelProto | FunctionProto) -> dict[str, int]:
-    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in holder.opset_import}
-
-
 def _require_same_ops(function: FunctionProto, opsets: dict[str, int], local: dict[FunctionKey, FunctionProto]) -> None:
     """A body is read under the model's opsets once it is inlined."""
-    own = _opsets(function)
+    own = opsets_of(function)
     for node in nested_node_protos(function.node):
-        domain = "" if node.domain == "ai.onnx" else node.domain
+        domain = plain_domain(node.domain)
         theirs, ours = own.get(domain), opsets.get(domain)
         if theirs is None or ours is None or theirs == ours or callee_key(node) in local:
             continue
-        old, new = find_schema(node.op_type, theirs, domain), find_schema(node.op_type, ours, domain)
-        if old and new and old.since_version == new.since_version:
+        old = revision(node.op_type, own, domain)
+        if old and old == revision(node.op_type, opsets, domain):
             continue
-        crossed = [revision for revision in revisions_of(node.op_type) if theirs < revision <= ours]
-        if domain or not old or not crossed or not all(is_plain(node.op_type, revision) for revision in crossed):
+        crossed = [each for each in revisions_of(node.op_type) if theirs < each <= ours]
+        if domain or not old or not crossed or not all(is_plain(node.op_type, each) for each in crossed):
             raise UsageError(
                 f"cannot change the opset: the function '{function.name}' has {node.op_type} of opset {theirs}, "
                 f"which is another op in the model's opset {ours}"

@@ -42,8 +42,7 @@ _PLAIN = {
     "OptionalHasElement QuantizeLinear ReduceLogSum ReduceLogSumExp ReverseSequence SpaceToDepth Unique",
     29: "CausalConvWithState GatherND LinearAttention",
 }
-_PLAIN_OPS = {opset: frozenset(ops.split()) for opset, ops in _PLAIN.items()}
 
 
 def is_plain(op: str, opset: int) -> bool:
-    return op in _PLAIN_OPS.get(opset, ())
+    return op in _PLAIN.get(opset, "").split()

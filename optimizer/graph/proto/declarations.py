@@ -1,9 +1,16 @@
 """The shapes that a changed model declares. One that a runtime let pass in the original may stop the result loading."""
 
-from onnx import ValueInfoProto
+from onnx import TypeProto, ValueInfoProto
 
 from optimizer.graph.dims import Dim, depends_on_data
 from optimizer.graph.ir import Graph, Value
+
+
+def innermost(kind: TypeProto) -> TypeProto:
+    """The type itself, or that of what a sequence or optional holds in the end."""
+    while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, field).elem_type
+    return kind
 
 
 def is_disproved(info: ValueInfoProto, value: Value) -> bool:

@@ -1,12 +1,15 @@
 """A model's local functions and their calls."""
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import TypeAlias
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
+from optimizer.graph.order import reachable
 from optimizer.graph.proto.read import nested_node_protos, subgraph_protos
-from optimizer.graph.schemas import is_standard
+from optimizer.graph.schemas import is_standard, plain_domain, revision
 
 FunctionKey: TypeAlias = tuple[str, str, str]
 
@@ -43,19 +46,27 @@ def functions_with(
     functions: Iterable[FunctionProto], is_wanted: Callable[[NodeProto], bool]
 ) -> dict[FunctionKey, FunctionProto]:
     """Those that hold such a node, or call a function that does."""
-    callers: dict[FunctionKey, list[FunctionProto]] = {}
-    pending = []
-    for function in functions:
+    by_key = {function_key(function): function for function in functions}
+    callers: dict[FunctionKey, list[FunctionKey]] = defaultdict(list)
+    for key, function in by_key.items():
         for node in nested_protos(function):
-            callers.setdefault(callee_key(node), []).append(function)
-            if is_wanted(node):
-                pending.append(function)
-    found = {}
-    for function in pending:
-        if (key := function_key(function)) not in found:
-            found[key] = function
-            pending += callers.get(key, ())
-    return found
+            callers[callee_key(node)].append(key)
+    holders = [key for key, function in by_key.items() if any(map(is_wanted, nested_protos(function)))]
+    return {key: by_key[key] for key in reachable(holders, callers.__getitem__)}
+
+
+def inlinable(functions: Iterable[FunctionProto], opsets: Mapping[str, int]) -> dict[FunctionKey, FunctionProto]:
+    """A runtime prefers its own op to a function of the same name."""
+    return {function_key(each): each for each in functions if not revision(each.name, opsets, each.domain)}
+
+
+def opsets_of(holder: ModelProto | FunctionProto) -> dict[str, int]:
+    return {plain_domain(entry.domain): entry.version for entry in holder.opset_import}
+
+
+def all_node_protos(model: ModelProto) -> Iterator[NodeProto]:
+    """Those of the main graph, of the functions, and of all subgraphs."""
+    return nested_node_protos(chain(model.graph.node, *(function.node for function in model.functions)))
 
 
 def is_custom(node: NodeProto, defined: Container[FunctionKey]) -> bool:
@@ -65,8 +76,7 @@ def is_custom(node: NodeProto, defined: Container[FunctionKey]) -> bool:
 
 def custom_nodes_of(model: ModelProto) -> list[NodeProto]:
     defined = set(map(function_key, model.functions))
-    bodies = [model.graph.node, *(function.node for function in model.functions)]
-    return [node for body in bodies for node in nested_node_protos(body) if is_custom(node, defined)]
+    return [node for node in all_node_protos(model) if is_custom(node, defined)]
 
 
 def called_body(function: FunctionProto, call: NodeProto) -> GraphProto:

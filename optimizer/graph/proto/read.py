@@ -1,7 +1,7 @@
 """Building the IR from protobufs, refusing graphs that are not well formed."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
 from typing import TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 from optimizer.errors import ModelError
 from optimizer.graph.blobs import BlobTable
 from optimizer.graph.ir import MARK_PREFIX, Graph, Model, Node, Value
-from optimizer.graph.schemas import attribute_types, may_have_subgraphs
+from optimizer.graph.schemas import STANDARD_DOMAINS, attribute_types, may_have_subgraphs
 from optimizer.graph.tensor import Tensor
 
 M = TypeVar("M", bound=Message)
@@ -22,6 +22,17 @@ _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_
 def without(message: M, *fields: str) -> M:
     """A copy that never touches the named fields, which may be large."""
     return type(message)(**{field.name: value for field, value in message.ListFields() if field.name not in fields})
+
+
+def remove_where(items: MutableSequence[M], is_unwanted: Callable[[M], object]) -> None:
+    """For a repeated field, which cannot be assigned to."""
+    for index in reversed(range(len(items))):
+        if is_unwanted(items[index]):
+            del items[index]
+
+
+def initializer_names(graph: GraphProto) -> set[str]:
+    return {tensor.name for tensor in graph.initializer} | {sparse.values.name for sparse in graph.sparse_initializer}
 
 
 def model_from_proto(proto: ModelProto, blobs: BlobTable) -> Model:
@@ -115,8 +126,8 @@ def _read_sources(graph: Graph, local: dict[str, Value]) -> None:
 
 
 def _declare_node(proto: NodeProto, graph: Graph, local: dict[str, Value]) -> Node:
-    domain = proto.domain
-    node = Node(proto.op_type if domain in ("", "ai.onnx") else f"{domain}::{proto.op_type}", proto, graph, ())
+    op = proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}::{proto.op_type}"
+    node = Node(op, proto, graph, ())
     if not (isinstance(node.op, str) and isinstance(node.name, str) and isinstance(proto.doc_string, str)):
         raise ModelError(f"the node {node.name!r} holds text that is not valid UTF-8")
     node.outputs = [_define(name, graph, local, node) for name in proto.output]

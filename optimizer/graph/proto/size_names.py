@@ -12,13 +12,13 @@ from optimizer.graph.dims import Dim, Expr, depends_on_data, from_atom, leaves, 
 from optimizer.graph.dims.order import arguments
 from optimizer.graph.ir import Graph, Node, Value
 from optimizer.graph.names import Names
+from optimizer.graph.proto.declarations import innermost
 from optimizer.graph.proto.read import subgraph_protos
 
 
 def declared_names(value: Value) -> list[str]:
     """What a graph's input or output calls each of its axes. Empty for any other value."""
-    graph = value.graph
-    info = graph.output_infos[graph.outputs.index(value)] if value.is_output else graph.inputs.get(value)
+    info = value.declaration if value.is_input or value.is_output else None
     return _size_names(info) if info is not None else []
 
 
@@ -40,10 +40,7 @@ def declare_namesakes_apart(graph: Graph, proto: GraphProto) -> None:
 
 
 def _size_names(info: ValueInfoProto) -> list[str]:
-    declared = info.type
-    while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type"):
-        declared = getattr(declared, kind).elem_type
-    return [dim.dim_param for dim in declared.tensor_type.shape.dim]
+    return [dim.dim_param for dim in innermost(info.type).tensor_type.shape.dim]
 
 
 class _Renaming:

@@ -1,6 +1,7 @@
 """Turning the IR back into protobufs. Large tensors become stubs."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import NamedTuple
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
@@ -12,7 +13,7 @@ from optimizer.graph.proto.read import subgraph_protos, without
 from optimizer.graph.proto.size_names import declare_namesakes_apart
 from optimizer.graph.tensor import FLOATS, Tensor
 
-_MODELLED_FIELDS = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
+MODELLED_FIELDS = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
 
 
 class Skeleton(NamedTuple):
@@ -21,12 +22,15 @@ class Skeleton(NamedTuple):
     proto: ModelProto
     blobs: BlobTable
 
+    def copy(self) -> "Skeleton":
+        """One to edit, which shares the blobs."""
+        return Skeleton(deepcopy(self.proto), self.blobs)
+
 
 def model_to_skeleton(model: Model) -> Skeleton:
     if model.changed:
         rename_shadowing_values(model.graph)
-    skeleton = Skeleton(ModelProto(), model.blobs.copy())
-    skeleton.proto.CopyFrom(model.header)
+    skeleton = Skeleton(deepcopy(model.header), model.blobs.copy())
     write_graph(model.graph, skeleton.proto.graph, skeleton.blobs)
     if model.changed:
         declare_namesakes_apart(model.graph, skeleton.proto.graph)
@@ -34,7 +38,7 @@ def model_to_skeleton(model: Model) -> Skeleton:
 
 
 def write_graph(graph: Graph, proto: GraphProto, blobs: BlobTable) -> None:
-    proto.CopyFrom(without(graph.proto, *_MODELLED_FIELDS))
+    proto.CopyFrom(without(graph.proto, *MODELLED_FIELDS))
     for value, info in graph.inputs.items():
         _write_info(info, value, proto.input.add())
     for value, info in zip(graph.outputs, graph.output_infos, strict=True):

@@ -12,6 +12,7 @@ from optimizer.graph import Refusal
 from optimizer.graph.ir import Model, Node, Value, once_per_sweep
 from optimizer.graph.proto.functions import callee_key, function_key
 from optimizer.graph.proto.read import nested_node_protos
+from optimizer.graph.schemas import STANDARD_DOMAINS
 from optimizer.graph.tensor import FLOATS, Tensor, is_float, numpy_dtype
 from optimizer.ops.analyses.downstream import Sensitivity
 from optimizer.ops.analyses.quantization import DEQUANTIZE, INTEGER_PRODUCTS
@@ -109,7 +110,7 @@ def _functions_with_steps(model: Model) -> set[object]:
         function_key(function)
         for function in model.header.functions
         for node in nested_node_protos(function.node)
-        if node.domain not in ("", "ai.onnx") or node.op_type in _ROUNDED_INPUTS or node.op_type in _DECISIONS
+        if node.domain not in STANDARD_DOMAINS or node.op_type in _ROUNDED_INPUTS or node.op_type in _DECISIONS
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto
+from onnx import ValueInfoProto
 
 from optimizer.edits.interface import required_input_names, with_sizes
 from optimizer.edits.shape_edit import Place, ShapeEdit
@@ -187,8 +187,6 @@ def _fits(info: ValueInfoProto, content: Any) -> bool:
 def _exposing(model: Skeleton, inner: Sequence[str]) -> Skeleton:
     if not inner:
         return model
-    copy = ModelProto()
-    copy.CopyFrom(model.proto)
-    outputs = {info.name for info in copy.graph.output}
-    copy.graph.output.extend(ValueInfoProto(name=name) for name in inner if name not in outputs)
-    return Skeleton(copy, model.blobs)
+    copy, outputs = model.copy(), {info.name for info in model.proto.graph.output}
+    copy.proto.graph.output.extend(ValueInfoProto(name=name) for name in inner if name not in outputs)
+    return copy

@@ -11,7 +11,7 @@ from optimizer.graph.blobs import Blob
 from optimizer.graph.proto.functions import called_body
 from optimizer.graph.proto.read import graph_from_proto
 from optimizer.graph.proto.write import Skeleton
-from optimizer.graph.schemas import find_schema
+from optimizer.graph.schemas import revision
 from optimizer.graph.wiring import Wiring
 from optimizer.io.layout import inline_pieces
 from optimizer.ops.traits import is_deterministic
@@ -112,8 +112,7 @@ def is_body_of(
 
 
 def _revision(node: Node, opsets: dict[str, int]) -> int | None:
-    domain, _, op = node.op.rpartition("::")
-    return schema.since_version if (schema := find_schema(op, opsets.get(domain, 0), domain)) else None
+    return revision(node.proto.op_type, opsets, node.proto.domain)
 
 
 def _source(value: Value | None, wiring: Wiring) -> Value | None:

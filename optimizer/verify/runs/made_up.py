@@ -24,11 +24,7 @@ def is_declared(value: Value, sizes: Mapping[str, int]) -> bool:
 
 
 def _declaration(value: Value, sizes: Mapping[str, int]) -> tuple[int, list[int | None] | None]:
-    graph = value.graph
-    info = graph.inputs.get(value) or graph.value_infos.get(value.name)
-    if value.is_output:
-        info = next((each for each in graph.output_infos if each.name == value.name), info)
-    info = info or ValueInfoProto()
+    info = value.declaration or ValueInfoProto()
     shape = declared_sizes(info, sizes) if value.shape is None else [evaluate(dim, sizes) for dim in value.shape]
     return value.dtype or info.type.tensor_type.elem_type, shape
 

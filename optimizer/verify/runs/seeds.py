@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 
 from onnx import FunctionProto, ModelProto, NodeProto, helper
 
@@ -9,6 +10,7 @@ from optimizer.graph import Node
 from optimizer.graph.proto.functions import FunctionKey, callee_key, function_key, functions_with
 from optimizer.graph.proto.read import nested_node_protos
 from optimizer.graph.proto.write import Skeleton
+from optimizer.graph.schemas import STANDARD_DOMAINS
 from optimizer.ops.traits import RANDOM
 from optimizer.rewrite.driver import Rewrite
 
@@ -59,22 +61,21 @@ class Seeds:
         """A copy with seeds. `nodes` are the IR's for it, in order, if a log leads to it."""
         if not self.are_needed:
             return model
-        copy = ModelProto()
-        copy.CopyFrom(model.proto)
+        copy = model.copy()
         functions = functions_with(model.proto.functions, _is_random)
-        seeded = list(_seeded(copy.graph.node, self._root, functions))
+        seeded = list(_seeded(copy.proto.graph.node, self._root, functions))
         if nodes is not None:
             seeds = (
                 self._of_node(node) for node in nodes if _is_random(node.proto) or callee_key(node.proto) in functions
             )
             seeded = [(proto, seed) for (proto, _), seed in zip(seeded, seeds, strict=False)]
-        copy.functions.extend(self._stamp(seeded, functions)[0])
-        return Skeleton(copy, model.blobs)
+        copy.proto.functions.extend(self._stamp(seeded, functions)[0])
+        return copy
 
     def _draws_of(self, model: ModelProto) -> dict[int, None]:
         functions = functions_with(model.functions, _is_random)
         seeded = _seeded(model.graph.node, self._root, functions)
-        copies = [(NodeProto.FromString(proto.SerializeToString()), seed) for proto, seed in seeded]
+        copies = [(deepcopy(proto), seed) for proto, seed in seeded]
         return dict.fromkeys(self._stamp(copies, functions)[1])
 
     def _stamp(
@@ -90,8 +91,7 @@ class Seeds:
                 draws.append(seed)
                 _give_seed(proto, self._aliases.get(seed, seed))
             elif key not in callers:  # a function that calls itself is refused when it is loaded
-                copy = FunctionProto()
-                copy.CopyFrom(functions[key])
+                copy = deepcopy(functions[key])
                 copy.name = proto.op_type = f"{copy.name}_{seed}"
                 copies[function_key(copy)] = copy
                 pending += reversed([(*each, callers | {key}) for each in _seeded(copy.node, seed, functions)])
@@ -110,7 +110,7 @@ class Seeds:
 
 def _is_random(node: NodeProto) -> bool:
     takes_seed = node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.input) > 2)
-    return takes_seed and node.domain in ("", "ai.onnx")
+    return takes_seed and node.domain in STANDARD_DOMAINS
 
 
 def _seed(node: NodeProto, scope: int) -> int:

@@ -54,7 +54,7 @@ def test_a_rule_that_raises_does_not_stop_the_others():
         raise KeyError("oops")
 
     rewriter, _ = run(broken, cancel_negations)
-    assert rewriter.model.count_nodes() == 1
+    assert len(rewriter.model.graph.nodes) == 1
     assert "rule broken failed on node 'a'" in rewriter.faults[0]
 
 
@@ -97,7 +97,7 @@ def test_facts_that_only_a_fresh_inference_finds_are_used_in_the_first_run():
 def test_a_deep_graph_needs_no_recursion():
     chain = " ".join(f"v{i + 1} = Neg(v{i})" for i in range(3000))
     rewriter, _ = run(cancel_negations, text=f"g (float[3] v0) => (float[3] y) {{ {chain} y = Relu(v3000) }}")
-    assert rewriter.model.count_nodes() == 1
+    assert len(rewriter.model.graph.nodes) == 1
 
 
 @pytest.mark.parametrize("seed", range(3))

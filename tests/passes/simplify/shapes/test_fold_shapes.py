@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.measure import count_nodes
 from optimizer.io.load import load_model
 from optimizer.testing import assert_equivalent, check, check_refused, parse, rewrite
 from tests.optimizer.shapes.programs import GridProgram, Program, working_feeds
@@ -182,7 +183,7 @@ def test_random_programs_keep_their_results_and_do_not_grow(kind, seed):
     before = kind(seed).model()
     after = rewrite(before, PASS).model
     assert_equivalent(before, after, list(working_feeds(before)))
-    assert load_model(after).count_nodes() <= load_model(before).count_nodes()
+    assert count_nodes(load_model(after)) <= count_nodes(load_model(before))
 
 
 def test_a_constant_node_is_not_measured_since_a_folded_output_is_written_as_one():
