@@ -10,9 +10,12 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
+
+if TYPE_CHECKING:  # a process that measures the memory of its children should stay small
+    from optimizer.graph import Model
 
 OPT = str(Path(sys.executable).with_name("opt"))
 MIB = 1 << 20
@@ -69,3 +72,8 @@ def corpus_models(folder: Path, names: Sequence[str] = ()) -> list[Path]:
     return [
         path for path in sorted(folder.glob("*.onnx")) if not path.name.startswith("light_") and "." not in path.stem
     ]
+
+
+def count_nodes(model: "Model") -> int:
+    """Subgraphs count; Constant nodes do not."""
+    return sum(node.op != "Constant" for node in model.graph.walk())

@@ -4,13 +4,14 @@ Each function raises `Refusal` when the thing asked for is not known before the 
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 from onnx import TensorProto
 
-from optimizer.graph.dims import Shape
+from optimizer.graph.dims import Dim, Shape
 from optimizer.graph.ir import Node, Value
-from optimizer.graph.refusal import Refusal
+from optimizer.graph.refusal import Refusal, require
 from optimizer.graph.tensor import Array, Tensor
 
 
@@ -90,10 +91,15 @@ def known_shape(value: Value) -> Shape:
     return value.shape
 
 
+def fixed_dims(dims: Sequence[Dim], reason: str) -> tuple[int, ...]:
+    """`reason` says what is dynamic, if one of them is."""
+    require(all(isinstance(dim, int) for dim in dims), reason, flag="--input-shape")
+    return cast("tuple[int, ...]", tuple(dims))
+
+
 def fixed_shape(value: Value) -> tuple[int, ...]:
     known_shape(value)
-    shape = value.static_shape
-    if shape is None:
+    if (shape := value.static_shape) is None:
         raise Refusal(f"the shape of '{value.name}' is dynamic", flag="--input-shape")
     return shape
 

@@ -1,7 +1,7 @@
 """What a graph tells about the values that its inputs may take."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from onnx import TensorProto
@@ -81,44 +81,51 @@ def find_roles(models: list[Model], nodes: list[Node]) -> dict[str, Role]:
     return roles
 
 
+def _uses_through(source: Value, hands_on: Callable[[Node, int], bool]) -> list[tuple[Node, int]]:
+    """The uses of a value, and those beyond each use that hands its elements on. Nearest first."""
+
+    def results(value: Value) -> list[Value]:
+        return [output for node, index in value.uses if hands_on(node, index) for output in node.outputs]
+
+    return [use for value in reachable([source], results) for use in value.uses]
+
+
 def _follow(source: Value, role: Role) -> None:
     """Note what reads the input, through the ops that hand its values on."""
     is_integer = not is_float(source.dtype)
-    reached, seen = [source], {source}
-    for value in reached:
-        for node, index in value.uses:
-            _note_use(node, index, role)
-            if node.op == "Cast" and is_integer and (is_float(node.attr("to")) or node.attr("to") == TensorProto.BOOL):
-                role.may_be_mask = True
-            moves = node.op in _MOVERS or node.proto.op_type in _FEATURE_MOVERS
-            if (moves and index == 0) or (node.op in _MIXERS and is_integer):
-                reached += [output for output in node.outputs if output not in seen]
-                seen.update(node.outputs)
+
+    def hands_on(node: Node, index: int) -> bool:
+        moves = node.op in _MOVERS or node.proto.op_type in _FEATURE_MOVERS
+        return (moves and index == 0) or (node.op in _MIXERS and is_integer)
+
+    for node, index in _uses_through(source, hands_on):
+        _note_use(node, index, role)
+        if node.op == "Cast" and is_integer and (is_float(node.attr("to")) or node.attr("to") == TensorProto.BOOL):
+            role.may_be_mask = True
 
 
 def _is_mask(source: Value) -> bool:
     """Whether it is called one, or it reaches attention as a mask, a condition or a large bias."""
     if not source.rank or source.dtype == TensorProto.STRING:
         return False
-    is_called_so = "mask" in source.name.lower()
-    reached, seen = [source], {source}
-    for value in reached:
-        for node, index in value.uses:
-            if node.op.startswith("Bit"):
-                return False
-            if OPS[node.op].mask == index and not is_float(value.dtype):
-                return True
-            is_cast = node.op == "Cast" and node.attr("to") == TensorProto.BOOL and source.dtype != TensorProto.BOOL
-            numbers = [number for each in node.inputs for number in _numbers(each, 1)]
-            if node.op == "Mul" and max(map(abs, numbers), default=0) >= _SMALLEST_BIAS and _feeds_softmax(node):
-                return True
-            is_test = is_cast or (node.op == "Equal" and numbers in ([0], [1]))
-            if is_test and _feeds_softmax(node):
-                return True
-            if (node.op in _MOVERS and index == 0) or node.op == "Concat" or (node.op, numbers) == ("Sub", [1]):
-                reached += [output for output in node.outputs if output not in seen]
-                seen.update(node.outputs)
-    return is_called_so
+    for node, index in _uses_through(source, _keeps_mask):
+        if node.op.startswith("Bit"):
+            return False
+        if OPS[node.op].mask == index and not is_float(node.input(index).dtype):
+            return True
+        is_cast = node.op == "Cast" and node.attr("to") == TensorProto.BOOL and source.dtype != TensorProto.BOOL
+        is_bias = node.op == "Mul" and max(map(abs, _scalars(node)), default=0) >= _SMALLEST_BIAS
+        if (is_bias or is_cast or (node.op == "Equal" and _scalars(node) in ([0], [1]))) and _feeds_softmax(node):
+            return True
+    return "mask" in source.name.lower()
+
+
+def _keeps_mask(node: Node, index: int) -> bool:
+    return (node.op in _MOVERS and index == 0) or node.op == "Concat" or (node.op == "Sub" and _scalars(node) == [1])
+
+
+def _scalars(node: Node) -> list[float]:
+    return [number for value in node.inputs for number in _numbers(value, 1)]
 
 
 def _feeds_softmax(start: Node) -> bool:
@@ -149,7 +156,7 @@ def _note_use(node: Node, index: int, role: Role) -> None:
     elif node.op in ("Div", "Mod") and index == 1:
         role.is_divisor = True
     elif node.op in _CLIPS:
-        role.bounds += [n for value in node.inputs for n in _numbers(value, 1) if abs(n) <= _LARGEST_THRESHOLD]
+        role.bounds += [number for number in _scalars(node) if abs(number) <= _LARGEST_THRESHOLD]
     elif node.op in COMPARISONS:
         other = node.input(1 - index)
         while other.const is None and other.producer is not None and other.producer.op in _MOVERS:

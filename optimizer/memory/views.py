@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from optimizer.graph import Model, Node, Value
+from optimizer.graph.order import in_dependency_order
 from optimizer.memory.edges import VIEWABLE, Edge, edges_of, is_marked_copy
 from optimizer.memory.layout import (
     Ints,
@@ -168,15 +169,8 @@ class Views:
 
     def top_down(self) -> list[Value]:
         """The views, each after its parent."""
-        ordered: dict[Value, None] = {}
-        for value in self.links:
-            path = []
-            while value in self.links and value not in ordered:
-                path.append(value)
-                value = self.links[value].parent
-            for child in reversed(path):
-                ordered[child] = None
-        return list(ordered)
+        ordered = in_dependency_order(self.links, lambda view: [self.links[view].parent] if view in self.links else [])
+        return [value for value in ordered if value in self.links]
 
     def locate_all(self) -> dict[Value, Location]:
         places = {

@@ -11,6 +11,7 @@ from optimizer.graph import Refusal
 from optimizer.graph.dims import Dim, unknown
 from optimizer.graph.ir import Node, Value
 from optimizer.graph.operands import MOVED_ATTRIBUTES, constant_tensor
+from optimizer.graph.refusal import require
 from optimizer.graph.tensor import WIDE_FLOATS, Array, numpy_dtype
 from optimizer.ops.traits import RESHAPES
 
@@ -23,8 +24,9 @@ INTEGER_RANGES: dict[int, tuple[int, int]] = {
     **{getattr(TensorProto, f"INT{bits}"): (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
     **{getattr(TensorProto, f"UINT{bits}"): (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
 }
+INTEGERS = frozenset(INTEGER_RANGES) - {TensorProto.BOOL}
 
-_FLOAT_OPS: dict[str, Callable[..., Any]] = {
+EXACT_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Ceil": np.ceil,
     "Div": np.divide,
@@ -36,7 +38,7 @@ _FLOAT_OPS: dict[str, Callable[..., Any]] = {
     "Sqrt": np.sqrt,
     "Sub": np.subtract,
 }
-"""Those that round alike everywhere."""
+"""The ops that round alike everywhere."""
 _MAX_FLOAT_STEPS = 40
 
 
@@ -113,9 +115,8 @@ def floats(value: Value) -> Array | None:
             return np.concatenate([compute(each) for each in node.reads()], node.attr("axis"))
         if node.op == "Gather":
             return np.asarray(np.take(compute(node.input(0)), compute(node.input(1)), node.attr("axis")))
-        if node.op not in _FLOAT_OPS:
-            raise Refusal("it is not known")
-        return np.asarray(_FLOAT_OPS[node.op](*map(compute, node.reads())))
+        require(node.op in EXACT_ARITHMETIC, "it is not known")
+        return np.asarray(EXACT_ARITHMETIC[node.op](*map(compute, node.reads())))
 
     try:
         with np.errstate(all="ignore"):

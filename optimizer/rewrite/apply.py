@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from optimizer.graph import Graph, Node, Refusal, Value
+from optimizer.graph import Graph, Node, Value
 from optimizer.graph.ir import SINK, standard_opset
 from optimizer.graph.proto.read import connect
+from optimizer.graph.refusal import require
 from optimizer.ops.analyses.effect import Effect, Redirection
 from optimizer.rewrite.guards import check_effect
 from optimizer.rewrite.patch import Patch
@@ -79,8 +80,7 @@ def _plan_redirections(patch: Patch) -> Iterator[Redirection]:
         if as_output and (new.graph is not old.graph or new.is_input or new.is_output or new in promised):
             identity = old.made_by("Identity")
             if identity is None or identity.inputs[0] is not new:
-                if old.graph is not patch.graph:
-                    raise Refusal(f"'{old.name}' is an output of another graph")
+                require(old.graph is patch.graph, f"'{old.name}' is an output of another graph")
                 yield Redirection(old, patch.op("Identity", new), as_output)
         elif as_output:
             promised.add(new)

@@ -197,12 +197,8 @@ class Rewriter:
                 patch = rule.function(node, context) if rule.takes_context else rule.function(node)
                 if patch is not None and not isinstance(patch, Patch):
                     raise TypeError(f"it returned {type(patch).__name__}, not a Patch or None")
-            except Refusal as refusal:
-                self._note_miss(step, rule, refusal, node)
-            except (OptError, MemoryError):
-                raise
             except Exception as error:
-                self._note_fault(rule, node, error)
+                self._note_failure(step, rule, node, error)
             else:
                 if patch is not None and (change := self._apply(step, rule, patch)):
                     return change
@@ -223,12 +219,8 @@ class Rewriter:
                     else:
                         raise TypeError(f"it yielded {type(proposal).__name__}, not a Patch or a Refusal")
                     self.model.matched.clear()
-            except Refusal as refusal:
-                self._note_miss(step, rule, refusal, None)
-            except (OptError, MemoryError):
-                raise
             except Exception as error:
-                self._note_fault(rule, None, error)
+                self._note_failure(step, rule, None, error)
             graphs += [subgraph for node in graph.nodes for subgraph in node.subgraphs]
 
     def _apply(self, step: Step, rule: Rule, patch: Patch) -> Change | None:
@@ -265,7 +257,11 @@ class Rewriter:
             rule.name, label, refusal.reason, refusal.flag or None, refusal.opset
         )
 
-    def _note_fault(self, rule: Rule, node: Node | None, error: Exception) -> None:
+    def _note_failure(self, step: Step, rule: Rule, node: Node | None, error: Exception) -> None:
+        if isinstance(error, Refusal):
+            return self._note_miss(step, rule, error, node)
+        if isinstance(error, OptError | MemoryError):
+            raise error
         place = f" on node '{node.label}'" if node else ""
         fault = f"rule {rule.name} failed{place} and was not applied there: {type(error).__name__}: {error}"
         if fault not in self.faults:

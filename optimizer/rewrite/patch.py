@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from copy import deepcopy
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from onnx import AttributeProto, ModelProto, NodeProto
@@ -20,6 +20,7 @@ from optimizer.ops.arguments import reshape_target
 from optimizer.ops.features import note_features
 from optimizer.shapes import infer_node
 
+Marked = TypeVar("Marked", Node, Value)
 Operand: TypeAlias = Value | Tensor | Array | None
 """An input of a new node. Tensors and arrays become initializers; None leaves an optional input out."""
 
@@ -95,8 +96,8 @@ class Patch:
         Attributes that are None are left out. Those that became inputs (`axes`, `split`, `pads`, `starts`, `min`, ...)
         may always be given as keywords, and take the form that the opset needs.
         """
-        if find_schema(op, self.graph.model.opset) is None:
-            raise Refusal(f"opset {self.graph.model.opset} has no {op}", flag="--opset")
+        opset = self.graph.model.opset
+        require(find_schema(op, opset), f"opset {opset} has no {op}", flag="--opset")
         node = self._add(op, NodeProto(op_type=op), inputs, name, attributes)
         for index, value in enumerate(node.inputs):
             if value and value.dtype and not accepts_dtype(op, node.opset, index, value.dtype):
@@ -139,12 +140,13 @@ class Patch:
             self.inlined.update((new, old.name) for old, new in zip(source.outputs, node.outputs, strict=True))
         return [copies.get(value) or value for value in body.outputs]
 
-    def mark(self, node: Node | Value, role: str) -> None:
+    def mark(self, made: Marked, role: str) -> Marked:
         """Record in a new node, or in the producer of a new value, why it is there. Clean-up then keeps it."""
-        marked = node.producer if isinstance(node, Value) else node
-        assert marked is not None and not marked.alive, "only a patch's own nodes can be marked"
-        lines = [line for line in marked.proto.doc_string.splitlines() if not line.startswith(MARK_PREFIX)]
-        marked.proto.doc_string = "\n".join([*lines, MARK_PREFIX + " ".join(role.split())])
+        node = made.producer if isinstance(made, Value) else made
+        assert node is not None and not node.alive, "only a patch's own nodes can be marked"
+        lines: list[str] = [line for line in node.proto.doc_string.splitlines() if not line.startswith(MARK_PREFIX)]
+        node.proto.doc_string = "\n".join([*lines, MARK_PREFIX + " ".join(role.split())])
+        return made
 
     def replace(self, old: Value, new: Value | Tensor | Array) -> Patch:
         """Make every reader of `old`, apart from this patch's own nodes, read `new`."""
@@ -159,6 +161,10 @@ class Patch:
         old = reader.input(index)
         uses = [use for use in old.uses if use[0] is reader] if reader is reader.graph.sink else [(reader, index)]
         self.rewirings.append((old, new, uses))
+        return self
+
+    def replace_each(self, old: Iterable[Value], new: Iterable[Value]) -> Patch:
+        self.replacements.update(zip(old, new, strict=True))
         return self
 
     def replace_node(self, old: Node, new: Node) -> Patch:
@@ -241,6 +247,18 @@ class Patch:
             infer_node(node)
         self.nodes.append(node)
         return node
+
+
+def replace_with_copy(node: Node, inputs: Sequence[Operand] | None = None, **attributes: Any) -> Patch:
+    """A whole patch: the same node with other inputs or attributes."""
+    patch = Patch(node)
+    return patch.replace_node(node, patch.copy(node, inputs, **attributes))
+
+
+def replace_with_op(node: Node, op: str, *inputs: Operand, **attributes: Any) -> Patch:
+    """A whole patch: one new node for the first output."""
+    patch = Patch(node)
+    return patch.replace(node.output, patch.op(op, *inputs, **attributes))
 
 
 def _copy_of(proto: NodeProto) -> NodeProto:

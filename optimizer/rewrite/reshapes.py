@@ -23,24 +23,28 @@ def inserted_axes(short: Shape, long: Shape) -> list[int] | None:
     return axes if matched == len(short) else None
 
 
-def reshape_to(patch: Patch, source: Value, shape: Shape | None, like: Node | None = None) -> Value:
+def reshape_to(
+    patch: Patch, source: Value, shape: Shape | None, like: Node | None = None, proven: Shape | None = None
+) -> Value:
     """`source` under another shape, in at most one node that is right for empty tensors too.
 
-    `like` is a node that gives that shape, and whose target may be reused.
+    `like` is a node that gives that shape, and whose target may be reused. `proven` is the shape of `source`, if the
+    rule knows more of it than inference does.
     """
-    if shape is not None and source.shape == shape:
+    own = source.shape if proven is None else proven
+    if shape is not None and own == shape:
         return source
     require(has_common_type(source), "runtimes have few ops for its type")
-    if source.shape is not None and shape is not None:
-        if axes := inserted_axes(source.shape, shape):
+    if own is not None and shape is not None:
+        if axes := inserted_axes(own, shape):
             return patch.op("Unsqueeze", source, axes=axes)
-        if axes := inserted_axes(shape, source.shape):
+        if axes := inserted_axes(shape, own):
             return patch.op("Squeeze", source, axes=axes)
     if like is not None and like.op == "Reshape" and _target_suits(like, source):
         return patch.copy(like, [source, *like.inputs[1:]]).output
     if shape is not None:
         with suppress(Refusal):
-            target = reshape_target(source.shape, shape, patch.graph)
+            target = reshape_target(own, shape, patch.graph)
             if 0 not in target or -1 not in target:  # one with both suits no other input, which blocks later merges
                 return patch.op("Reshape", source, shape=target)
     if like is not None and like.op == "Reshape" and like.opset >= 14 and _spells_out_result(like):

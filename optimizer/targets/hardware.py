@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from optimizer.graph import Dim, Node, Refusal, Value
-from optimizer.graph.operands import fixed_shape, known_shape
+from optimizer.graph.operands import fixed_dims, fixed_shape, known_shape
 from optimizer.graph.windows import Window, windows_of
 from optimizer.targets.target import Target, WindowLimits
 
@@ -85,8 +85,5 @@ def _myriad_pool_obstacles(pool: Node, windows: Sequence[Window]) -> Iterator[st
         yield "it is 2x2/1 with SAME_UPPER and an even output"
 
 
-def _sides(value: Value) -> list[int]:
-    sides = [side for side in known_shape(value)[2:] if isinstance(side, int)]
-    if len(sides) != 2:
-        raise Refusal("whether the device runs it depends on a dynamic height or width", flag="--input-shape")
-    return sides
+def _sides(value: Value) -> tuple[int, ...]:
+    return fixed_dims(known_shape(value)[2:], "whether the device runs it depends on a dynamic height or width")

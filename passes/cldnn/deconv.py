@@ -12,6 +12,7 @@ from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array
 from optimizer.graph.windows import window_attributes, windows_of
 from optimizer.ops.analyses.rounding import require_no_tie_after
+from optimizer.ops.arguments import OPEN_ENDS
 from optimizer.rewrite import Context, Pass, Patch, option, require, rule
 from optimizer.units import format_size
 
@@ -19,7 +20,6 @@ from .phases import NO_TAP, Phases, plan_axis
 from .shuffle import has_depth_to_space, interleave_phases
 
 _MAX_NEW_BYTES = 2**30
-_TO_THE_END = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _lowered(deconv: Node, allows_zeros: bool) -> Patch:
     if phases > 1:
         result = interleave_phases(patch, result, channels, strides, phase_first)
     if cropped := {index: axis.crop for index, axis in enumerate(axes, start=2) if any(axis.crop)}:
-        starts, ends = zip(*((begin, -end or _TO_THE_END) for begin, end in cropped.values()), strict=True)
+        starts, ends = zip(*((begin, -end or OPEN_ENDS[-1]) for begin, end in cropped.values()), strict=True)
         result = patch.op("Slice", result, starts=starts, ends=ends, axes=list(cropped))
     if not is_whole and (offsets := deconv.optional_input(2)):
         result = patch.op("Add", result, constant_array(offsets).reshape(-1, *[1] * len(axes)))

@@ -11,7 +11,7 @@ from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
 from optimizer.graph.tensor import byte_size, numpy_dtype
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
-from optimizer.ops.arguments import AxisSlice, axis_slices, split_sizes
+from optimizer.ops.arguments import AxisSlice, axis_of, axis_slices, split_sizes
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, option, require, rule
 from optimizer.units import format_size
 
@@ -49,7 +49,7 @@ def align_split(node: Node, context: Context[Options]) -> Patch | None:
     if not is_signal(x):
         return None
     shape = known_shape(x)
-    axis = node.attr("axis") % len(shape)
+    axis = axis_of(node)
     bounds = [0, *accumulate(split_sizes(node, shape[axis]))]
     parts = [AxisSlice(axis, start, end, 1) for start, end in pairwise(bounds)]
     aligned = [starts_aligned(part, shape, context.target) for part in parts]
@@ -92,8 +92,7 @@ def _filtered(patch: Patch, x: Value, part: AxisSlice, context: Context[Options]
     window = patch.reshape(x, [*outer, size * stride])
     if (start, stop) != (0, size * stride):
         window = _sliced(patch, window, [AxisSlice(part.axis, start, stop, 1)])
-    selected = patch.op("MatMul", window, matrix)
-    patch.mark(selected, "aligning filter")
+    selected = patch.mark(patch.op("MatMul", window, matrix), "aligning filter")
     context.notes.append("aligning filters need finite data, like the GNA's integers: an Inf or NaN spreads in them")
     return patch.reshape(selected, [*outer, len(indices), *inner])
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from optimizer.graph import Graph, Node, Value
+from optimizer.graph.order import reachable
 from optimizer.rewrite import Context, Pass, Patch, graph_rule
 from optimizer.targets import Target
 
@@ -43,30 +44,22 @@ def _why_not_in_state(source: Value, old_name: str, placed: set[Value]) -> str |
     old = next(value for value in source.graph.inputs if value.name == old_name)
     readers = _readers_of_buffer(old)
     later = source.graph.nodes[source.graph.nodes.index(writer) + 1 :]
-    if any(node in readers or not readers.isdisjoint(_nested(node)) for node in later):
+    if not readers.isdisjoint([*later, *(inner for node in later for body in node.subgraphs for inner in body.walk())]):
         return "the old state is read after the new one is computed"
     return None
 
 
 def _readers_of_buffer(value: Value) -> set[Node]:
     """The nodes that read the value or a view of it."""
-    readers: set[Node] = set()
-    pending = [value]
-    while pending:
-        for reader in pending.pop().readers:
-            if reader not in readers and (is_transparent(reader) or reader.op in _PARTS):
-                pending += reader.outputs
-            readers.add(reader)
-    return readers
 
+    def views(each: Value) -> list[Value]:
+        return [view for node in each.readers if is_transparent(node) or node.op in _PARTS for view in node.outputs]
 
-def _nested(node: Node) -> list[Node]:
-    return [inner for subgraph in node.subgraphs for inner in subgraph.walk()]
+    return {reader for view in reachable([value], views) for reader in view.readers}
 
 
 def _copy(patch: Patch, reader: Node, index: int, reason: str) -> Patch:
-    copy = patch.op("Identity", reader.input(index))
-    patch.mark(copy, f"copy: {reason}")
+    copy = patch.mark(patch.op("Identity", reader.input(index)), f"copy: {reason}")
     patch.note = f"of '{reader.input(index).name}'"
     return patch.rewire(reader, index, copy)
 

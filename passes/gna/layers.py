@@ -7,7 +7,7 @@ from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.operands import known_shape
 from optimizer.memory.layout import DEVICE_FLOATS
 from optimizer.ops.arguments import AxisSlice, axis_slices
-from optimizer.ops.traits import GLOBAL_POOLS, POOLS, RESHAPES
+from optimizer.ops.traits import GLOBAL_POOLS, LAYOUT_OPS, POOLS
 from optimizer.rewrite import Refusal
 from optimizer.targets import Target
 
@@ -36,7 +36,7 @@ def is_activation(node: Node) -> bool:
 
 def is_transparent(node: Node) -> bool:
     """Whether the node is no layer to the device, so that its result stands for its input."""
-    return node.op in RESHAPES or node.op == "Transpose" or (node.op == "Identity" and node.mark is None)
+    return node.op in LAYOUT_OPS or (node.op == "Identity" and node.mark is None)
 
 
 def origin(value: Value) -> Value:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from optimizer.graph import Array, Node, Value
-from optimizer.graph.operands import constant_array, known_shape
+from optimizer.graph.operands import constant_array, fixed_dims, known_shape
 from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import ACTIVATIONS, RESHAPES
 from optimizer.rewrite import Pass, Patch, Refusal, require, rule
@@ -68,8 +68,7 @@ def _element_order(transpose: Node) -> Array:
     shape, perm = known_shape(transpose.input(0)), permutation(transpose)
     kept = next((axis for axis, source in enumerate(perm) if axis != source), len(perm))
     require(kept, "it moves the batch axis")
-    sizes = [size for size in shape[kept:] if isinstance(size, int)]
-    require(len(sizes) == len(shape) - kept, "the axes that it moves have dynamic sizes", flag="--input-shape")
+    sizes = fixed_dims(shape[kept:], "the axes that it moves have dynamic sizes")
     return np.arange(math.prod(sizes)).reshape(sizes).transpose([axis - kept for axis in perm[kept:]]).ravel()
 
 

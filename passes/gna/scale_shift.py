@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from optimizer.graph import Node, Value
-from optimizer.graph.operands import constant_tensor
+from optimizer.graph.operands import constant_tensor, fixed_dims
 from optimizer.rewrite import Context, Pass, Patch, require, rule
 
 from .layers import DIAGONAL_MARK, SUMS, is_signal, origin
@@ -26,8 +26,7 @@ def tile_scale_and_shift(node: Node, context: Context[None]) -> Patch | None:
     if len(steps) == 1 and (constants[0].size == 1 or (node.op in SUMS and origin(x).made_by(*_WITH_BIAS))):
         return None  # one number needs no table, and a bias belongs to the layer before it
     require(x.shape == steps[-1].output.shape, "its constants make the tensor larger")
-    sample = [size for size in shape[1:] if isinstance(size, int)]
-    require(len(sample) == len(shape) - 1, "the size of a sample is dynamic", flag="--input-shape")
+    sample = fixed_dims(shape[1:], "the size of a sample is dynamic")
     elements = math.prod(sample)
     limit = context.target.limits.max_elements or elements
     require(elements <= limit, f"its {elements:,} elements are more than the {limit:,} that the target takes")

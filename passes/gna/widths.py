@@ -1,40 +1,34 @@
 """Giving every layer inputs of the width that it reads."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
-from optimizer.graph import Graph, Node, Value
+from optimizer.graph import Graph, Node
 from optimizer.graph.ir import SINK
+from optimizer.ops.traits import MEASURES
 from optimizer.rewrite import Context, Pass, Patch, graph_rule
 from optimizer.targets import Target
 
 from .layers import ALL_POOLS, DIAGONAL_MARK, IDENTITY_MARK, SUMS, Width, is_activation, is_transparent, width
-
-_READS_NO_DATA = ("Shape", "Size")
 
 
 @graph_rule
 def narrow_with_identity(graph: Graph, context: Context[None]) -> Iterator[Patch]:
     """x = identity(x): an activation, which takes a 32-bit result to the 16 bits that the next layer reads."""
 
-    def identity(patch: Patch, value: Value) -> Value:
-        return patch.op("Identity", value)
-
-    return _insert(graph, IDENTITY_MARK, lambda node: _too_wide(node, context.target), identity)
+    return _insert(graph, "Identity", IDENTITY_MARK, partial(_too_wide, target=context.target))
 
 
 @graph_rule
 def widen_with_diagonal(graph: Graph, context: Context[None]) -> Iterator[Patch]:
     """x = x * 1: a layer, which takes 16-bit data to the 32 bits that an activation or a sum reads."""
 
-    def diagonal(patch: Patch, value: Value) -> Value:
-        return patch.op("Mul", value, patch.constant(1, value.dtype))
-
-    return _insert(graph, DIAGONAL_MARK, lambda node: _too_narrow(node, context.target), diagonal)
+    return _insert(graph, "Mul", DIAGONAL_MARK, partial(_too_narrow, target=context.target))
 
 
 def _too_wide(node: Node, target: Target) -> list[int]:
     """The inputs that have 32 bits and must have 16."""
-    if is_transparent(node) or node.op in _READS_NO_DATA:
+    if is_transparent(node) or node.op in MEASURES:
         return []
     wide = [index for index, value in enumerate(node.inputs) if value and width(value, target) is Width.WIDE]
     if node.op == SINK:
@@ -51,9 +45,7 @@ def _too_narrow(node: Node, target: Target) -> list[int]:
     return [0] if data and all(value and width(value, target) is Width.NARROW for value in data) else []
 
 
-def _insert(
-    graph: Graph, mark: str, misfits: Callable[[Node], list[int]], convert: Callable[[Patch, Value], Value]
-) -> Iterator[Patch]:
+def _insert(graph: Graph, op: str, mark: str, misfits: Callable[[Node], list[int]]) -> Iterator[Patch]:
     """Convert each input that does not fit. Readers of one value share the conversion."""
     converted = {node.input(0): node.output for node in graph.nodes if node.mark == mark}
     for node in (graph.sink, *graph.nodes):
@@ -63,8 +55,8 @@ def _insert(
             # A graph output passes its name on to what replaces it, so that has to be new.
             # The engine may have declined the patch that made the last one.
             if value not in converted or not converted[value].uses or node is graph.sink:
-                converted[value] = convert(patch, value)
-                patch.mark(converted[value], mark)
+                factors = [patch.constant(1, value.dtype)] if op == "Mul" else []
+                converted[value] = patch.mark(patch.op(op, value, *factors), mark)
             yield patch.rewire(node, index, converted[value])
 
 

@@ -84,7 +84,7 @@ def _copy_sources(node: Node, copies: dict[Edge, str]) -> Patch | None:
     for edge, reason in copies.items():
         source = node.input(edge.slot)
         if not (is_marked_copy(source.producer) and len(source.uses) == 1):
-            inputs[edge.slot] = _marked_copy(patch, source, f"{node.label}@copy={edge.slot}", reason)
+            inputs[edge.slot] = _marked_copy(patch, source, edge, reason)
     return patch.replace_node(node, patch.copy(node, inputs)) if patch.nodes else None
 
 
@@ -96,15 +96,12 @@ def _copy_results(node: Node, copies: dict[Edge, str]) -> Patch | None:
     stage = patch.copy(node)
     patch.replace_node(node, stage)
     for edge, reason in copies.items():
-        name = f"{node.label}@copy={edge.slot}"
-        patch.replace(edge.result, _marked_copy(patch, stage.outputs[edge.slot], name, reason))
+        patch.replace(edge.result, _marked_copy(patch, stage.outputs[edge.slot], edge, reason))
     return patch
 
 
-def _marked_copy(patch: Patch, value: Value, name: str, reason: str) -> Value:
-    copy = patch.op("Identity", value, name=name)
-    patch.mark(copy, reason)
-    return copy
+def _marked_copy(patch: Patch, value: Value, edge: Edge, reason: str) -> Value:
+    return patch.mark(patch.op("Identity", value, name=f"{edge.node.label}@copy={edge.slot}"), reason)
 
 
 SPECIAL_STAGES = Pass(

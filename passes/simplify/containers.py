@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Node, Value
-from optimizer.graph.operands import constant_array, known_integer, known_shape
+from optimizer.graph.operands import constant_array, fixed_dims, known_integer, known_shape
 from optimizer.rewrite import Patch, Refusal, require, rule
 
 _POSITION_INPUT = {"SequenceAt": 1, "SequenceErase": 1, "SequenceInsert": 2}
@@ -104,9 +104,8 @@ def _piece_sizes(node: Node, most: int) -> list[int]:
         require(0 < given.size <= most, f"it makes {given.size} pieces, and few are used")
         return [int(size) for size in given]
     require(split is None or node.attr("keepdims"), "runtimes disagree on keepdims=0 with a size for the pieces")
-    length, step = known_shape(node.input())[node.attr("axis")], int(given)
-    if not isinstance(length, int):
-        raise Refusal("the number of pieces is dynamic", flag="--input-shape")
+    [length] = fixed_dims([known_shape(node.input())[node.attr("axis")]], "the number of pieces is dynamic")
+    step = int(given)
     require(0 < length <= most * step, f"it cuts {length} elements into pieces of {step}, and few are used")
     return [min(step, length - start) for start in range(0, length, step)]
 

@@ -34,12 +34,9 @@ def uniform_value(value: Value) -> Any:
     if fill := value.made_by("ConstantOfShape"):
         return fill.attrs["value"].array().item() if "value" in fill.attrs else 0.0
     tensor = value.const
-    if (
-        tensor is None
-        or not tensor.size
-        or not has_common_type(value)
-        or (dtype := numpy_dtype(value.dtype)).kind not in "biuf"
-    ):
+    if tensor is None or not tensor.size or not has_common_type(value):
+        return None
+    if (dtype := numpy_dtype(value.dtype)).kind not in "biuf":
         return None
     if tensor.blob is not None:  # a glance settles nearly every weight, and leaves it on disk
         head = np.frombuffer(tensor.blob.part(0, _GLANCE).read(), dtype)
@@ -47,6 +44,13 @@ def uniform_value(value: Value) -> Any:
             return None
     array = tensor.array()
     return array.flat[0].item() if (array == array.flat[0]).all() else None
+
+
+def scalar(value: Value, rank: int | None) -> float | None:
+    """The number in a constant of one element that would not add axes to a tensor of this rank."""
+    if value.const is None or value.const.size != 1 or len(value.const.shape) > (rank or 0):
+        return None
+    return float(value.const.array().item())
 
 
 def broadcasts_into(small: Shape | None, large: Shape | None) -> bool:
@@ -61,9 +65,8 @@ def ends_fused_idiom(node: Node) -> bool:
     level = [node]
     for _ in range(4):
         producers = [value.producer for each in level for value in each.inputs if value and value.producer]
-        if any(
-            each.op in ("Erf", "Reciprocal", "Sqrt") or (each.op == "Tanh" and node not in level) for each in producers
-        ):
+        ops = {each.op for each in producers}
+        if ops & {"Erf", "Reciprocal", "Sqrt"} or ("Tanh" in ops and node not in level):
             return True
         level = [each for each in producers if each.op in ("Add", "Cast", "Div", "Mul")]
     return False

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Graph, Node, Value
+from optimizer.graph import Graph, Node
 from optimizer.graph.operands import known_integer
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.ops.analyses.sameness import Content, graph_key
@@ -25,15 +25,9 @@ def _branch(node: Node, condition: int) -> Graph:
     return branch
 
 
-def _replace_outputs(patch: Patch, node: Node, values: Sequence[Value]) -> Patch:
-    for old, new in zip(node.outputs, values, strict=True):
-        patch.replace(old, new)
-    return patch
-
-
 def _take_branch(node: Node, condition: int) -> Patch:
     patch = Patch(node, f"takes the {'then' if condition else 'else'} branch")
-    return _replace_outputs(patch, node, patch.inline(_branch(node, condition)))
+    return patch.replace_each(node.outputs, patch.inline(_branch(node, condition)))
 
 
 @rule("If")
@@ -80,9 +74,7 @@ def _take_only_branch(node: Node, condition: bool) -> Patch:
     index = patch.op("Cast", is_other, to=TensorProto.INT64)
     index = index if index.shape == () else patch.op("Reshape", index, shape=[])
     stacked = [patch.op("Unsqueeze", value, axes=[0]) for value in results]
-    return _replace_outputs(
-        patch, node, [patch.op("Gather", each, index, name="unsupported_branch") for each in stacked]
-    )
+    return patch.replace_each(node.outputs, [patch.op("Gather", x, index, name="unsupported_branch") for x in stacked])
 
 
 @graph_rule
@@ -180,7 +172,7 @@ def inline_single_iteration(node: Node) -> Patch | None:
     results = patch.inline(body, [counter, flag, *node.inputs[2:]])[1:]
     carried = len(node.inputs) - 2
     stacked = [patch.op("Unsqueeze", value, axes=[0]) for value in results[carried:]]
-    return _replace_outputs(patch, node, [*results[:carried], *stacked])
+    return patch.replace_each(node.outputs, [*results[:carried], *stacked])
 
 
 FOLD_CONTROL_FLOW = Pass(

@@ -80,9 +80,7 @@ def _merge_nodes(
 def _is_mergeable(node: Node) -> bool:
     if not node.alive or node.op == "Constant" or (node.op == "Identity" and node.output.is_output):
         return False
-    if node.model.has_marks and node.mark:
-        return False
-    return is_deterministic(node)
+    return not (node.model.has_marks and node.mark) and is_deterministic(node)
 
 
 MERGE_DUPLICATES = Pass(

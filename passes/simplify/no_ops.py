@@ -13,6 +13,7 @@ from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.arguments import axis_of, pads_of, permutation, ranges_of, reduced_axes
 from optimizer.ops.traits import RESHAPES, is_training
 from optimizer.rewrite import Context, Pass, Patch, require, rule
+from optimizer.rewrite.patch import replace_with_copy
 
 from .facts import broadcasts_into, has_constant_operands, is_stored, uniform_value
 from .pieces import piece_of
@@ -115,8 +116,7 @@ def remove_empty_operands(node: Node) -> Patch | None:
     kept = [value for value in node.inputs if not (value and value.shape and value.shape[axis : axis + 1] == (0,))]
     if not kept or len(kept) == len(node.inputs):
         return None
-    patch = Patch(node)
-    return patch.replace_node(node, patch.copy(node, kept))
+    return replace_with_copy(node, kept)
 
 
 @rule(*_NEUTRAL)
@@ -213,8 +213,7 @@ def remove_no_op_pool(node: Node, context: Context[None]) -> Patch | None:
     """A pool whose window is one element, with no stride or padding, is x."""
     if set(node.attr("kernel_shape", ())) != {1} or any(indices.uses for indices in node.outputs[1:]):
         return None
-    is_unit = all(window._replace(dilation=1, ceil_mode=False) == Window(1) for window in windows_of(node))
-    if not is_unit:
+    if not all(window._replace(dilation=1, ceil_mode=False) == Window(1) for window in windows_of(node)):
         return None
     is_plain = node.op == "AveragePool" or range_of(node.input(), context).peak < math.inf
     require(is_plain, "onnxruntime's MaxPool may turn NaN and -inf into the lowest number")

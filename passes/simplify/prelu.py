@@ -8,9 +8,13 @@ from onnx import TensorProto
 
 from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array
+from optimizer.graph.tensor import numpy_dtype
 from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
-from optimizer.rewrite import Patch, Refusal, require, rule
+from optimizer.rewrite import Patch, require, rule
+from optimizer.rewrite.patch import replace_with_op
+
+from .facts import broadcasts_into, scalar
 
 _MAX_FACTORS = 4
 
@@ -60,7 +64,7 @@ def prelu_from_choice(node: Node) -> Patch | None:
 
 def _keeps_positives(where: Node, x: Value) -> bool:
     test = where.input().made_by("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-    if test is None or test.input() is not x or not _is_zero(test.input(1), x.rank or 0):
+    if test is None or test.input() is not x or scalar(test.input(1), x.rank) != 0:
         return False
     return where.input(1 if test.op.startswith("Greater") else 2) is x
 
@@ -77,13 +81,8 @@ def _scalings(term: _Scaled) -> Iterator[_Scaled]:
     elif node.op == "Mul":
         for base, factor in ((node.input(0), node.input(1)), (node.input(1), node.input(0))):
             yield from _scalings(_Scaled(base, term.sign, (*term.factors, factor), nodes))
-    elif _is_zero(node.input(0), node.input(1).rank or 0):
+    elif scalar(node.input(0), node.input(1).rank) == 0:
         yield from _scalings(_Scaled(node.input(1), -term.sign, term.factors, nodes))
-
-
-def _is_zero(value: Value, max_rank: int) -> bool:
-    tensor = value.const
-    return tensor is not None and tensor.size == 1 and len(tensor.shape) <= max_rank and not tensor.array().any()
 
 
 def _scaled_relu(value: Value, sign: int) -> _Scaled | None:
@@ -108,22 +107,19 @@ def _require_fusable(x: Value, root: Node, terms: list[_Scaled]) -> None:
     require(x.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16), "only float32 and float16 have kernels at every opset")
     nodes = dict.fromkeys(node for term in terms for node in term.nodes)
     for node in nodes:
-        if any(reader is not root and reader not in nodes for reader, _ in node.output.uses):
-            raise Refusal(f"'{node.output.name}' is also read elsewhere")
+        is_private = all(reader is root or reader in nodes for reader in node.output.readers)
+        require(is_private, f"'{node.output.name}' is also read elsewhere")
     if sum((np.abs(constant_array(factor)) != 1).any() for term in terms for factor in term.factors) > 1:
         require_no_step_after(root.output)
-    sizes = x.shape or ()
     for factor in (factor for term in terms for factor in term.factors):
-        shape = factor.shape or ()
-        fits = all(size in (1, full) for size, full in zip(reversed(shape), reversed(sizes), strict=False))
-        require(fits and len(shape) <= len(sizes), f"'{factor.name}' may broadcast '{x.name}' to a larger shape")
+        fits = broadcasts_into(factor.shape or (), x.shape or ())
+        require(fits, f"'{factor.name}' may broadcast '{x.name}' to a larger shape")
 
 
 def _fused(root: Node, x: Value, slope: Array) -> Patch:
     largest = np.finfo(np.float16 if x.dtype == TensorProto.FLOAT16 else np.float32).max
     require((np.abs(slope) <= largest).all(), "its slope is not finite")
     require_zero_sign_unread(root.output)
-    patch = Patch(root)
     if slope.size and (slope == slope.flat[0]).all():
-        return patch.replace(root.output, patch.op("LeakyRelu", x, alpha=float(slope.flat[0])))
-    return patch.replace(root.output, patch.op("PRelu", x, patch.constant(slope, x.dtype)))
+        return replace_with_op(root, "LeakyRelu", x, alpha=float(slope.flat[0]))
+    return replace_with_op(root, "PRelu", x, slope.astype(numpy_dtype(x.dtype)))

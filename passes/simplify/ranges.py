@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Tensor, Value
 from optimizer.graph.operands import operand
+from optimizer.graph.order import in_dependency_order
 from optimizer.graph.tensor import FLOATS, numpy_dtype
 from optimizer.ops.features import is_reviewed
 from optimizer.ops.traits import SELECTIONS
@@ -46,23 +47,26 @@ _of_tensors: WeakKeyDictionary[Tensor, Range] = WeakKeyDictionary()
 def range_of(value: Value, context: Context[Any]) -> Range:
     """Looks at each node once in a sweep. A rewrite keeps every value as it is, so it cannot outdate a range."""
     known: dict[Value, Range] = context.cache.setdefault(range_of, {})
-    pending = [value]
-    while pending:
-        if (current := pending.pop()) in known:
+
+    def sources(each: Value) -> list[Value]:
+        return node.reads() if each not in known and (node := _ruled_producer(each)) else []
+
+    for each in in_dependency_order([value], sources):
+        if each in known:
             continue
-        node = current.producer
-        if current.const is not None or current.dtype not in FLOATS or not (node and _has_rule(node, current)):
-            known[current] = _at_source(current)
-        elif missing := [each for each in node.reads() if each not in known]:
-            pending += [current, *missing]
+        if node := _ruled_producer(each):
+            inputs = [known[source] if source else Range(0, 0, False) for source in node.inputs]
+            known[each] = _rounded(_RULES[node.op](node, inputs), each.dtype)
         else:
-            inputs = [known[each] if each else Range(0, 0, False) for each in node.inputs]
-            known[current] = _rounded(_RULES[node.op](node, inputs), current.dtype)
+            known[each] = _at_source(each)
     return known[value]
 
 
-def _has_rule(node: Node, result: Value) -> bool:
-    return node.op in _RULES and is_reviewed(node) and (result is node.output or node.op == "Split")
+def _ruled_producer(value: Value) -> Node | None:
+    """The producer, if a rule gives the value's range from those of its inputs."""
+    node = value.producer if value.const is None and value.dtype in FLOATS else None
+    is_ruled = node and node.op in _RULES and is_reviewed(node) and (value is node.output or node.op == "Split")
+    return node if is_ruled else None
 
 
 def _at_source(value: Value) -> Range:

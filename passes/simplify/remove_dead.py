@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from operator import gt
 
 from optimizer.graph import Graph, Node, Value
+from optimizer.graph.order import reachable
 from optimizer.ops.traits import RECURRENT
 from optimizer.rewrite import Context, Pass, Patch, graph_rule, require, rule
 
@@ -53,9 +54,7 @@ def drop_optional_outputs(node: Node) -> Patch | None:
         copy.outputs[index].name = ""
     while copy.outputs and not copy.outputs[-1].name:
         copy.outputs.pop()
-    for old, new in zip(node.outputs, copy.outputs, strict=False):
-        patch.replace(old, new)
-    return patch
+    return patch.replace_node(node, copy)
 
 
 @rule("If")
@@ -101,17 +100,12 @@ def _needed_loop_outputs(loop: Node) -> list[int]:
 
 
 def _ancestors(graph: Graph, roots: Sequence[Value], next_states: dict[Value, Value]) -> set[Value]:
-    reached: set[Value] = set()
-    pending = list(roots)
-    while pending:
-        value = pending.pop()
-        if value.graph is graph and value not in reached:
-            reached.add(value)
-            if value.producer is not None:
-                pending += value.producer.reads()
-            elif value in next_states:
-                pending.append(next_states[value])
-    return reached
+    def sources(value: Value) -> list[Value]:
+        if value in next_states:
+            return [next_states[value]]
+        return value.producer.reads() if value.producer and value.graph is graph else []
+
+    return set(reachable(roots, sources))
 
 
 def _keep_outputs(body: Graph, kept: Sequence[int]) -> None:
@@ -125,9 +119,7 @@ def _keep_outputs(body: Graph, kept: Sequence[int]) -> None:
 
 def _replace_outputs(patch: Patch, old: Node, new: Node, kept: Sequence[int]) -> Patch:
     new.outputs = [new.outputs[index] for index in kept]
-    for index, value in zip(kept, new.outputs, strict=True):
-        patch.replace(old.outputs[index], value)
-    return patch
+    return patch.replace_each([old.outputs[index] for index in kept], new.outputs)
 
 
 @graph_rule

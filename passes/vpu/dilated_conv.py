@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from optimizer.graph import Dim, Node, Value
-from optimizer.graph.operands import fixed_shape, known_shape
+from optimizer.graph.operands import fixed_dims, fixed_shape, known_shape
 from optimizer.graph.windows import Window, window_attributes, windows_of
 from optimizer.rewrite import Context, Pass, Patch, Refusal, require, rule
+from optimizer.rewrite.patch import replace_with_copy
 from optimizer.targets.hardware import hardware_obstacles
 
 
@@ -53,12 +54,11 @@ def dilated_conv_to_dense(conv: Node, context: Context[None]) -> Patch | None:
     if set(conv.attr("dilations", ())) <= {1}:
         return None
     windows = [window._replace(dilation=1) if window.kernel == 1 else window for window in windows_of(conv)]
-    patch = Patch(conv)
     if all(window.dilation == 1 for window in windows):
-        return patch.replace_node(conv, patch.copy(conv, dilations=None))
+        return replace_with_copy(conv, dilations=None)
     batch, _, *sizes = known_shape(conv.input(0))
-    axes = [_Axis(window, size) for window, size in zip(windows, sizes, strict=True) if isinstance(size, int)]
-    require(len(axes) == len(windows), "the height and width of its input are dynamic", flag="--input-shape")
+    patch, sides = Patch(conv), fixed_dims(sizes, "the height and width of its input are dynamic")
+    axes = [_Axis(window, side) for window, side in zip(windows, sides, strict=True)]
     require(all(axis.output_size > 0 for axis in axes), "its input is smaller than its kernel")
     filters, inputs_per_group = fixed_shape(conv.input(1))[:2]
     images = _sub_images(patch, conv.input(0), batch, inputs_per_group * conv.attr("group"), axes)

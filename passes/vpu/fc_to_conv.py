@@ -9,7 +9,7 @@ from onnx import TensorProto
 from optimizer.graph import Node, Tensor, Value
 from optimizer.graph.operands import constant_tensor
 from optimizer.ops.analyses.rounding import require_no_tie_after
-from optimizer.ops.floors import ordered
+from optimizer.ops.floors import are_positive
 from optimizer.rewrite import Pass, Patch, Refusal, require, rule
 
 _MAX_KERNEL = 8
@@ -19,8 +19,7 @@ _MAX_KERNEL = 8
 def fc_to_conv(layer: Node) -> Patch | None:
     """x @ W = conv(x as [rows, K/k², k, k], W as [M, K/k², k, k]), for the largest k up to 8 that fits."""
     x, matrix = layer.input(0), layer.input(1)
-    is_computed = matrix.const is None and matrix not in matrix.graph.initializers
-    if is_computed:
+    if matrix.const is None and matrix not in matrix.graph.initializers:
         require(x.const is None, "its constant is the first factor, not the second")
         require(not matrix.made_by("ConstantOfShape"), f"its weights '{matrix.name}' are filled in at run time")
         return None
@@ -58,7 +57,7 @@ def _as_output(patch: Patch, result: Value, layer: Node) -> Value:
         with suppress(Refusal):
             return patch.reshape(result, shape)
     # Without allowzero, a 0 in the target copies a size. Only on the first axis is that size 0 too.
-    is_filled = shape is not None and all(ordered(patch.graph, 1, size) for size in shape[1:])
+    is_filled = shape is not None and are_positive(patch.graph, shape[1:])
     require(is_filled or layer.opset >= 14, "its result may be empty, which needs allowzero", opset=14)
     leading = patch.op("Slice", patch.op("Shape", layer.input(0)), starts=[0], ends=[-1])
     columns = np.array(constant_tensor(layer.input(1)).shape[1:], np.int64)

@@ -1,10 +1,12 @@
 """Splitting a Conv and its pool by channels, so that the Conv's large result never exists whole."""
 
+import math
 from dataclasses import dataclass
 
 from optimizer.graph import Node, Value
-from optimizer.graph.operands import known_shape
+from optimizer.graph.operands import fixed_dims, known_shape
 from optimizer.graph.windows import Window, windows_of
+from optimizer.memory.layout import round_up
 from optimizer.rewrite import Context, Pass, Patch, Refusal, Size, option, require, rule
 from optimizer.targets.hardware import hardware_obstacles
 from optimizer.units import format_size
@@ -57,13 +59,8 @@ def _input_of_groups(patch: Patch, conv: Node, groups: range) -> Value:
 
 
 def _channel_bytes(result: Value) -> int:
-    *rows, width = known_shape(result)[2:]
-    size = (width * 2 + 15) // 16 * 16  # fp16, each row aligned to 16 bytes
-    for count in rows:
-        size *= count
-    if not isinstance(size, int):
-        raise Refusal("the height and width of its result are dynamic", flag="--input-shape")
-    return size
+    *rows, width = fixed_dims(known_shape(result)[2:], "the height and width of its result are dynamic")
+    return math.prod(rows) * round_up(width * 2, 16)  # fp16, each row aligned to 16 bytes
 
 
 def _require_hardware(conv: Node, pool: Node, context: Context[Options]) -> None:

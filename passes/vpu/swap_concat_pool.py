@@ -1,7 +1,7 @@
 """Moving activations and MaxPool from after a Concat of channels to before it."""
 
 from optimizer.graph import Node
-from optimizer.graph.operands import known_shape
+from optimizer.graph.operands import fixed_dims, known_shape
 from optimizer.ops.traits import ACTIVATIONS
 from optimizer.rewrite import Pass, Patch, Refusal, rule
 
@@ -23,9 +23,7 @@ def move_above_concat(concat: Node) -> Patch | None:
     patch = Patch(followers[-1])
     start, results = 0, []
     for index, part in enumerate(concat.reads(), start=1):
-        size = known_shape(part)[1]
-        if not isinstance(size, int):
-            raise Refusal(f"the number of channels of '{part.name}' is dynamic", flag="--input-shape")
+        [size] = fixed_dims([known_shape(part)[1]], f"the number of channels of '{part.name}' is dynamic")
         if size:
             suffix = f"@input={index}/{len(concat.inputs)}"
             results.append(copy_for_channels(patch, followers, concat.output, part, range(start, start + size), suffix))

@@ -6,11 +6,12 @@ from onnx import TensorProto
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import constant_array
 from optimizer.graph.tensor import FLOATS, WIDE_FLOATS, dtype_name, numpy_dtype
+from optimizer.ops.elements import INTEGERS
 from optimizer.rewrite import Patch, require, rule
+from optimizer.rewrite.patch import replace_with_op
 
 _QUANTIZED = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
-_INTEGERS = (*_QUANTIZED, TensorProto.INT32, TensorProto.UINT32, TensorProto.INT64, TensorProto.UINT64)
-_PLAIN = (TensorProto.BOOL, TensorProto.BFLOAT16, *FLOATS, *_INTEGERS)
+_PLAIN = (TensorProto.BOOL, TensorProto.BFLOAT16, *FLOATS, *INTEGERS)
 
 
 def holds_every_value(wide: int, narrow: int) -> bool:
@@ -21,7 +22,7 @@ def holds_every_value(wide: int, narrow: int) -> bool:
         return True
     if TensorProto.BFLOAT16 in (wide, narrow):
         return wide in WIDE_FLOATS
-    if narrow in _INTEGERS and wide in FLOATS:  # numpy calls int64 to float64 safe
+    if narrow in INTEGERS and wide in FLOATS:  # numpy calls int64 to float64 safe
         return numpy_dtype(narrow).itemsize < numpy_dtype(wide).itemsize
     return bool(np.can_cast(numpy_dtype(narrow), numpy_dtype(wide)))
 
@@ -34,7 +35,7 @@ def merge_casts(node: Node) -> Patch | None:
         return None
     source, middle, wanted = inner.input(0), inner.attr("to"), node.attr("to")
     require(holds_every_value(middle, source.dtype), f"the cast to {dtype_name(middle)} may change values")
-    if source.dtype in _INTEGERS and middle not in _INTEGERS and wanted in _INTEGERS:
+    if source.dtype in INTEGERS and middle not in INTEGERS and wanted in INTEGERS:
         require(holds_every_value(wanted, source.dtype), "integers and floats overflow differently")
     patch = Patch(node)
     return patch.replace(node.output, source if source.dtype == wanted else patch.copy(node, [source]).output)
@@ -43,10 +44,8 @@ def merge_casts(node: Node) -> Patch | None:
 @rule("CastLike")
 def cast_like_to_cast(node: Node) -> Patch | None:
     """CastLike(x, y) = Cast(x, type of y), which no longer needs y."""
-    if not node.input(1).dtype:
-        return None
-    patch = Patch(node)
-    return patch.replace(node.output, patch.op("Cast", node.input(0), to=node.input(1).dtype, **node.attrs))
+    dtype = node.input(1).dtype
+    return replace_with_op(node, "Cast", node.input(0), to=dtype, **node.attrs) if dtype else None
 
 
 @rule("QuantizeLinear")

@@ -11,6 +11,7 @@ from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.traits import BROADCASTING
 from optimizer.rewrite import Patch, require, rule
+from optimizer.rewrite.patch import Operand, replace_with_copy, replace_with_op
 from optimizer.runtime.onnxruntime.traps import require_plain_normalization
 
 from ..facts import broadcasts_into, ends_fused_idiom, has_constant_operands, private_producer, uniform_value
@@ -76,8 +77,7 @@ def merge_factors(node: Node) -> Patch | None:
         require(inner.op == node.op == "Mul", "integer division rounds")
     else:
         require(all(map(_is_normal, (a, b, merged))), "the merged constant would overflow or vanish")
-    patch = Patch(node)
-    return patch.replace(node.output, patch.op(op, source, merged))
+    return replace_with_op(node, op, source, merged)
 
 
 @rule("Add", "Sub")
@@ -93,9 +93,9 @@ def merge_offsets(node: Node) -> Patch | None:
         # (x + 1) + 1e-9 guards against zero, and (x + 2**23) - 2**23 rounds: both rely on being two steps.
         keeps_digits = np.minimum(np.abs(b), np.abs(merged)) >= np.abs(a) / _MAX_CANCELLATION
     require(a.dtype.kind in "iu" or (keeps_digits & np.isfinite(merged)).all(), "one constant would swallow the other")
-    patch = Patch(node)
-    result = patch.op("Sub", merged, source) if inner_negates != outer_negates else patch.op("Add", source, merged)
-    return patch.replace(node.output, result)
+    if inner_negates != outer_negates:
+        return replace_with_op(node, "Sub", merged, source)
+    return replace_with_op(node, "Add", source, merged)
 
 
 @rule("Add", "Sub")
@@ -104,8 +104,7 @@ def absorb_negation(node: Node) -> Patch | None:
     for index in (1, 0) if node.op == "Add" else (1,):
         negation = private_producer(node, index, "Neg")
         if negation and node.opset >= 7 and node.input(0) is not node.input(1):
-            patch, op = Patch(node), "Sub" if node.op == "Add" else "Add"
-            return patch.replace(node.output, patch.op(op, node.input(1 - index), negation.input(0)))
+            return replace_with_op(node, "Sub" if node.op == "Add" else "Add", node.input(1 - index), negation.input(0))
     return None
 
 
@@ -123,8 +122,7 @@ def absorb_reciprocal(node: Node) -> Patch | None:
             require_no_step_after(node.output)
             if divisor.made_by("Sqrt"):
                 require_plain_normalization(node.input(1 - index), divisor)
-            patch = Patch(node)
-            return patch.replace(node.output, patch.op("Div", node.input(1 - index), divisor))
+            return replace_with_op(node, "Div", node.input(1 - index), divisor)
     return None
 
 
@@ -152,8 +150,7 @@ def absorb_not(node: Node) -> Patch | None:
     if negation is None:
         return None
     require_zero_sign_unread(node.output)  # onnxruntime keeps -0 from one branch only
-    patch = Patch(node)
-    return patch.replace_node(node, patch.copy(node, [negation.input(0), node.input(2), node.input(1)]))
+    return replace_with_copy(node, [negation.input(0), node.input(2), node.input(1)])
 
 
 def _clip_range(node: Node) -> tuple[float, float]:
@@ -177,8 +174,7 @@ def merge_clips(node: Node) -> Patch | None:
     low, high = _clip_range(node)
     new_low, new_high = (min(max(bound, low), high) for bound in _clip_range(inner))
     require_zero_sign_unread(node.output)
-    patch = Patch(node)
-    return patch.replace(node.output, patch.op("Clip", inner.input(0), min=new_low, max=new_high))
+    return replace_with_op(node, "Clip", inner.input(0), min=new_low, max=new_high)
 
 
 def _restores(others: list[Shape], small: Shape, large: Shape) -> bool:
@@ -205,13 +201,13 @@ def skip_needless_expand(node: Node) -> Patch | None:
             # Which of two zeros wins depends on how they broadcast, and onnxruntime drops the addition of a lone 0.
             if node.op in ("Max", "Min") or (node.op in ("Add", "Sub") and uniform_value(value) == 0):
                 require_zero_sign_unread(node.output)
-            patch, inputs = Patch(node), list(node.inputs)
+            inputs: list[Operand] = list(node.inputs)
             if widening.op == "Expand":
                 inputs[index] = widening.input(0)
             else:
                 fill = widening.attrs.get("value")
-                inputs[index] = patch.constant(fill.reshaped(()) if fill else np.float32(0))
-            return patch.replace_node(node, patch.copy(node, inputs))
+                inputs[index] = fill.reshaped(()) if fill else np.array(0, np.float32)
+            return replace_with_copy(node, inputs)
     return None
 
 
@@ -225,5 +221,4 @@ def merge_expands(node: Node) -> Patch | None:
     sizes = tuple(target.const.array().tolist()) if target.const is not None else target.data
     if small is None or large is None or sizes is None or not _restores([sizes], small, large):
         return None
-    patch = Patch(node)
-    return patch.replace_node(node, patch.copy(node, [inner.input(0), target]))
+    return replace_with_copy(node, [inner.input(0), target])

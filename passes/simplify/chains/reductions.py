@@ -8,6 +8,7 @@ from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.arguments import reduced_axes
 from optimizer.ops.traits import REDUCTIONS, RESHAPES
 from optimizer.rewrite import Patch, rule
+from optimizer.rewrite.patch import replace_with_copy
 
 from ..facts import has_constant_operands, private_producer
 
@@ -39,14 +40,12 @@ def merge_reductions(node: Node) -> Patch | None:
     if node.op in ("ReduceMean", "ReduceSum") and node.output.dtype not in WIDE_FLOATS:
         return None  # each step rounds
     first = reduced_axes(inner)
-    remaining = [
-        axis for axis in range(len(known_shape(inner.input(0)))) if inner.attr("keepdims") or axis not in first
-    ]
+    rank = len(known_shape(inner.input(0)))
+    remaining = [axis for axis in range(rank) if inner.attr("keepdims") or axis not in first]
     axes = sorted({*first, *(remaining[axis] for axis in reduced_axes(node))})
     if not axes or axes[-1] - axes[0] >= len(axes):
         return None  # runtimes are slow on scattered axes
     if node.op in ("ReduceMean", "ReduceSum"):
         require_no_step_after(node.output)
     require_zero_sign_unread(node.output)
-    patch = Patch(node)
-    return patch.replace_node(node, patch.copy(node, [inner.input(0)], axes=axes))
+    return replace_with_copy(node, [inner.input(0)], axes=axes)

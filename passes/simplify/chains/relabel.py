@@ -47,9 +47,8 @@ def copy_with_axes(patch: Patch, node: Node, data: Sequence[Value], axes: Mappin
         pads = {axis: pair for axis, pair in enumerate(pads_of(node)) if any(pair)}
         require(pads.keys() <= axes.keys(), "it pads an axis of size 1")
         moved = {axes[axis]: pair for axis, pair in pads.items()}
-        return patch.copy(
-            node, inputs[:3], pads=pads_operand([moved.get(axis, (0, 0)) for axis in range(rank)])
-        ).outputs
+        pairs = [moved.get(axis, (0, 0)) for axis in range(rank)]
+        return patch.copy(node, inputs[:3], pads=pads_operand(pairs)).outputs
     if node.op in REDUCTIONS and (reduced := reduced_axes(node)):
         return patch.copy(node, inputs, axes=sorted(axes[axis] for axis in reduced)).outputs
     if node.op in _ALONG_ONE_AXIS:

@@ -21,11 +21,8 @@ def merge_reshapes(node: Node) -> Patch | None:
     patch, source = Patch(node), inner.input(0)
     if (inner.op, node.op) == ("Unsqueeze", "Squeeze") and operand(inner, "axes") == operand(node, "axes"):
         return patch.replace(node.output, source)
-    if (
-        inner.output.only_reader is not node
-        and _is_shared_by_others(inner.output)
-        and source.shape != node.output.shape
-    ):
+    inner_stays = inner.output.only_reader is not node and _is_shared_by_others(inner.output)
+    if inner_stays and source.shape != node.output.shape:
         return None
     return patch.replace(node.output, reshape_to(patch, source, node.output.shape, node))
 

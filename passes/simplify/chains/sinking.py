@@ -139,17 +139,15 @@ def _rebuild(region: list[Node], inside: set[Node], entries: list[Value], perm: 
         for value in data_inputs(node):
             if value not in moved:
                 moved[value] = _transposed_constant(patch, value, back)
-        results = copy_with_axes(
-            patch, node, [moved[value] for value in data_inputs(node)], dict(enumerate(perm)), len(perm)
-        )
+        data = [moved[value] for value in data_inputs(node)]
+        results = copy_with_axes(patch, node, data, dict(enumerate(perm)), len(perm))
         moved.update(zip(node.outputs, results, strict=True))
         for value in node.outputs:
             transposes, has_others = _leaving(value, inside)
             patch.remove_unused(*transposes)
             for reader in transposes:
-                patch.replace(
-                    reader.output, transpose(patch, moved[value], [perm[axis] for axis in permutation(reader)])
-                )
+                merged = [perm[axis] for axis in permutation(reader)]
+                patch.replace(reader.output, transpose(patch, moved[value], merged))
             if has_others:
                 patch.replace(value, transpose(patch, moved[value], perm))
     return patch.remove_unused(*region)
@@ -174,9 +172,8 @@ def reduce_before_transpose(node: Node) -> Patch | None:
     if kept != (places if node.attr("keepdims") else sorted(kept)):
         return None
     patch = Patch(node)
-    return patch.replace(
-        node.output, copy_with_axes(patch, node, [inner.input(0)], dict(enumerate(perm)), len(perm))[0]
-    )
+    [result] = copy_with_axes(patch, node, [inner.input(0)], dict(enumerate(perm)), len(perm))
+    return patch.replace(node.output, result)
 
 
 SINK_TRANSPOSES = Pass(

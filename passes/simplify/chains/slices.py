@@ -6,11 +6,12 @@ from itertools import groupby
 
 import numpy as np
 
-from optimizer.graph import Graph, Node, Value
+from optimizer.graph import Dim, Graph, Node, Value
 from optimizer.graph.operands import known_shape, operand
 from optimizer.ops.arguments import TO_THE_END, IndexRange, axis_of, pads_of, pads_operand, ranges_of
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
+from optimizer.rewrite.patch import replace_with_copy, replace_with_op
 
 from ..facts import has_constant_operands, private_producer
 from ..pieces import Piece, make_slice, piece_of
@@ -26,17 +27,14 @@ def merge_nested_slices(node: Node) -> Patch | None:
         return None
     ranges, shape = ranges_of(inner), inner.input(0).shape
     for axis, bounds in ranges_of(node).items():
-        size = shape[axis] if shape else None
-        ranges[axis] = (
-            _composed(ranges[axis], bounds, size if isinstance(size, int) else None) if axis in ranges else bounds
-        )
+        ranges[axis] = _composed(ranges[axis], bounds, shape[axis] if shape else None) if axis in ranges else bounds
     patch = Patch(node)
     return patch.replace(node.output, make_slice(patch, inner.input(0), ranges))
 
 
-def _composed(first: IndexRange, second: IndexRange, size: int | None) -> IndexRange:
+def _composed(first: IndexRange, second: IndexRange, size: Dim | None) -> IndexRange:
     require(min(first.step, second.step) > 0, "one of two Slices of the same axis runs backwards")
-    if size is not None:
+    if isinstance(size, int):
         taken = first.indices(size)[second.start : second.end : second.step]
         return IndexRange(taken[0], taken[-1] + 1, min(taken.step, size)) if taken else IndexRange(0, 0)
     is_plain = first.step == second.step == 1 and min(first.start, second.start) >= 0
@@ -60,10 +58,7 @@ def slice_to_gather(node: Node) -> Patch | None:
     shape = known_shape(piece.source)
     if node.output.shape != shape[: piece.axis] + shape[piece.axis + 1 :]:
         return None
-    patch = Patch(node)
-    return patch.replace(
-        node.output, patch.op("Gather", piece.source, np.array(piece.start, np.int64), axis=piece.axis)
-    )
+    return replace_with_op(node, "Gather", piece.source, np.array(piece.start, np.int64), axis=piece.axis)
 
 
 @rule("Unsqueeze")
@@ -132,8 +127,7 @@ def merge_concats(node: Node) -> Patch | None:
             merged = True
         else:
             operands.append(value)
-    patch = Patch(node)
-    return patch.replace_node(node, patch.copy(node, operands)) if merged else None
+    return replace_with_copy(node, operands) if merged else None
 
 
 @rule("Concat")
@@ -186,14 +180,12 @@ def merge_pads(node: Node) -> Patch | None:
     inner = private_producer(node, 0, "Pad")
     if inner is None or not node.attr("mode") == inner.attr("mode") == "constant":
         return None
-    require(
-        operand(node, "constant_value", 0) == operand(inner, "constant_value", 0), "the two pad with different values"
-    )
+    fill, inner_fill = (operand(each, "constant_value", 0) for each in (node, inner))
+    require(fill == inner_fill, "the two pad with different values")
     first, second = pads_of(inner), pads_of(node)
     require(min(pads_operand(first + second), default=0) >= 0, "one of the two crops")
     pads = pads_operand([(a + c, b + d) for (a, b), (c, d) in zip(first, second, strict=True)])
-    patch = Patch(node)
-    return patch.replace_node(node, patch.copy(node, [inner.input(0), *node.inputs[1:3]], pads=pads))
+    return replace_with_copy(node, [inner.input(0), *node.inputs[1:3]], pads=pads)
 
 
 @graph_rule
@@ -214,9 +206,7 @@ def slices_to_split(graph: Graph, context: Context[None]) -> Iterator[Patch | Re
             first = group[0][1]
             patch, sizes = Patch(first), [piece.stop - piece.start for piece, _ in parts]
             split = patch.node("Split", first.input(0), outputs=len(parts), axis=axis, split=sizes)
-            for (_, node), part in zip(parts, split.outputs, strict=True):
-                patch.replace(node.output, part)
-            yield patch
+            yield patch.replace_each([node.output for _, node in parts], split.outputs)
 
 
 MERGE_SLICES = Pass(

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.dims import exact_quotient
 from optimizer.ops.arguments import permutation
-from optimizer.ops.traits import RESHAPES
+from optimizer.ops.traits import LAYOUT_OPS
 from optimizer.rewrite import Patch, Refusal, rule
 from optimizer.rewrite.reshapes import reshape_to
 
 from ..facts import private_producer
 
-_LAYOUT_OPS = ("Transpose", *RESHAPES)
 _MAX_CHAIN = 6
 
 
@@ -116,11 +115,11 @@ def _permutation_between(
     return perm
 
 
-@rule(*_LAYOUT_OPS)
+@rule(*LAYOUT_OPS)
 def merge_layout_chain(node: Node) -> Patch | None:
     """A chain of reshapes and Transposes = one Transpose between two reshapes, any of which may not be needed."""
     chain = [node]
-    while len(chain) < _MAX_CHAIN and (inner := private_producer(chain[0], 0, *_LAYOUT_OPS)):
+    while len(chain) < _MAX_CHAIN and (inner := private_producer(chain[0], 0, *LAYOUT_OPS)):
         chain.insert(0, inner)
     for start in range(len(chain) - 1):
         if any(each.op == "Transpose" for each in chain[start:]) and (patch := _shorten(chain[start:])):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from optimizer.graph import Node, Value
+from optimizer.graph.order import reachable
 
 _TENSOR_HEADER_BYTES = 16
 _CONSTANT_NODE_BYTES = 28
@@ -79,18 +80,17 @@ def without_expansions(nodes: Sequence[Node], slack: int) -> tuple[list[Node], l
 def connected_groups(nodes: Sequence[Node]) -> list[Group]:
     """Group nodes that feed one another, or that between them are the only readers of a weight."""
     members = set(nodes)
-    number_of: dict[Node, int] = {}
-    crossed: set[Value] = set()
+    number_of: dict[Node | Value, int] = {}
+
+    def neighbours(item: Node | Value) -> list[Node | Value]:
+        if isinstance(item, Node):
+            return [value for value in (*item.reads(), *item.outputs) if value not in number_of]
+        return [node for node in _joined_by(item, members) if node in members]
+
     for number, start in enumerate(nodes):
-        pending = [start]
-        while pending:
-            node = pending.pop()
-            if node in members and node not in number_of:
-                number_of[node] = number
-                for value in (*node.reads(), *node.outputs):
-                    if value not in crossed:
-                        crossed.add(value)
-                        pending += _joined_by(value, members)
+        if start not in number_of:
+            roots: list[Node | Value] = [start]
+            number_of |= dict.fromkeys(reachable(roots, neighbours), number)
     grouped: dict[int, list[Node]] = {}
     for node in nodes:
         grouped.setdefault(number_of[node], []).append(node)

@@ -8,18 +8,18 @@ import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Array, Node, Tensor
-from optimizer.graph.tensor import numpy_dtype
+from optimizer.graph.operands import fixed_shape
+from optimizer.graph.tensor import FLOATS, numpy_dtype
 from optimizer.ops.analyses.rounding import rounding_step_after
 from optimizer.ops.arguments import permutation, reduced_axes, sliced
+from optimizer.ops.elements import EXACT_ARITHMETIC, INTEGERS
 from optimizer.ops.traits import MEASURES, RESHAPES
 from optimizer.rewrite import Refusal, require
 
 Kernel = Callable[..., Any]
 """Takes the node and its inputs as arrays, and returns an array or a list of them."""
 
-_T = TensorProto
-_INTEGERS = frozenset({_T.INT8, _T.INT16, _T.INT32, _T.INT64, _T.UINT8, _T.UINT16, _T.UINT32, _T.UINT64})
-NATIVE_DTYPES = _INTEGERS | {_T.BOOL, _T.FLOAT16, _T.FLOAT, _T.DOUBLE}
+NATIVE_DTYPES = INTEGERS | {TensorProto.BOOL, *FLOATS}
 """The types that numpy itself has."""
 
 VIEWS = RESHAPES | {"Identity"}
@@ -27,7 +27,7 @@ VIEWS = RESHAPES | {"Identity"}
 
 def _split(node: Node, data: Array, *_: Array | None) -> list[Array]:
     axis = node.attr("axis")
-    sizes = [_result_shape(node, index)[axis] for index in range(len(node.outputs))]
+    sizes = [fixed_shape(part)[axis] for part in node.outputs]
     require(sum(sizes) == data.shape[axis], "its sizes do not add up to the input's")
     return np.split(data, np.cumsum(sizes[:-1], dtype=np.int64), axis)
 
@@ -74,7 +74,7 @@ def _mod(node: Node, dividend: Array, divisor: Array) -> Any:
 def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
     if start.dtype.kind != "f":
         return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype)
-    steps = np.full(_result_shape(node), delta.item(), start.dtype)
+    steps = np.full(fixed_shape(node.output), delta.item(), start.dtype)
     steps[:1] = start
     return np.cumsum(steps, dtype=start.dtype)  # onnxruntime adds step by step, so rounding errors add up
 
@@ -92,13 +92,6 @@ def _elementwise(function: Callable[..., Any]) -> Kernel:
     return lambda node, *arrays: function(*arrays)
 
 
-def _result_shape(node: Node, index: int = 0) -> tuple[int, ...]:
-    shape = node.outputs[index].static_shape
-    if shape is None:
-        raise Refusal("the shape of its result is unknown")
-    return shape
-
-
 _MOVES: dict[str, Kernel] = {
     "Concat": lambda node, *parts: np.concatenate(parts, node.attr("axis")),
     "ConstantOfShape": _constant_of_shape,
@@ -113,25 +106,18 @@ _MOVES: dict[str, Kernel] = {
 """These take any type."""
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **EXACT_ARITHMETIC,
     "Abs": np.abs,
-    "Add": np.add,
     "And": np.logical_and,
-    "Ceil": np.ceil,
     "Equal": np.equal,
-    "Floor": np.floor,
     "Greater": np.greater,
     "GreaterOrEqual": np.greater_equal,
     "IsNaN": np.isnan,
     "Less": np.less,
     "LessOrEqual": np.less_equal,
-    "Mul": np.multiply,
-    "Neg": np.negative,
     "Not": np.logical_not,
     "Or": np.logical_or,
     "Reciprocal": np.reciprocal,
-    "Round": np.rint,
-    "Sqrt": np.sqrt,
-    "Sub": np.subtract,
     "Where": np.where,
     "Xor": np.logical_xor,
 }
@@ -148,7 +134,6 @@ _ARITHMETIC: dict[str, Kernel] = {
 
 _ROUNDING = ("Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub")
 _TRANSCENDENTAL = {"Cos": np.cos, "Exp": np.exp, "Sin": np.sin}
-_INTEGER_ARITHMETIC: dict[str, Kernel] = {"Mod": _mod}
 _SMALL_INTEGER_ARITHMETIC: dict[str, Kernel] = {"ReduceProd": _reduction(np.prod), "ReduceSum": _reduction(np.sum)}
 
 
@@ -158,18 +143,18 @@ def _find_kernel(node: Node) -> Kernel | None:
     dtypes = {value.dtype for value in (*node.inputs, *node.outputs) if value is not None}
     if node.opset < 7 or not dtypes <= NATIVE_DTYPES:  # older opsets broadcast in their own way
         return None
-    if dtypes <= _INTEGERS:
-        is_small = bool(node.inputs) and 0 < (node.input().nbytes or 0) <= 512
-        if kernel := _INTEGER_ARITHMETIC.get(node.op) or (is_small and _SMALL_INTEGER_ARITHMETIC.get(node.op)):
-            return kernel
+    if dtypes <= INTEGERS and node.op == "Mod":
+        return _mod
+    if dtypes <= INTEGERS and node.op in _SMALL_INTEGER_ARITHMETIC and 0 < (node.input().nbytes or 0) <= 512:
+        return _SMALL_INTEGER_ARITHMETIC[node.op]
     if node.op == "NonZero" and node.input().rank:  # runtimes differ on a scalar
         return lambda node, data: np.argwhere(data).T.astype(np.int64)
-    if node.op == "Range" and node.output.dtype == _T.FLOAT16:
+    if node.op == "Range" and node.output.dtype == TensorProto.FLOAT16:
         return None
     # Before a step only onnxruntime's own last digit will do, and it keeps chains of float16 in float32.
-    if node.op in _TRANSCENDENTAL and dtypes == {_T.FLOAT} and not rounding_step_after(node.output):
+    if node.op in _TRANSCENDENTAL and dtypes == {TensorProto.FLOAT} and not rounding_step_after(node.output):
         return lambda node, data: _TRANSCENDENTAL[node.op](data, dtype=np.float64).astype(np.float32)
-    if node.op in _ROUNDING and _T.FLOAT16 in dtypes and rounding_step_after(node.output):
+    if node.op in _ROUNDING and TensorProto.FLOAT16 in dtypes and rounding_step_after(node.output):
         return None
     return _ARITHMETIC.get(node.op)
 
@@ -183,7 +168,7 @@ def run_kernel(node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
     first = inputs[0]
     assert first is not None
     if node.op in VIEWS:
-        shape = _result_shape(node)
+        shape = fixed_shape(node.output)
         require(np.prod(shape, dtype=object) == first.size, "the new shape has another number of elements")
         return [first.reshaped(shape)]
     if node.op in MEASURES:

@@ -8,7 +8,7 @@ import numpy as np
 from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array
 from optimizer.ops.arguments import permutation
-from optimizer.ops.traits import is_training
+from optimizer.ops.traits import is_channelwise
 from optimizer.rewrite import Refusal, require
 
 from ..chains.elementwise import constant_operand
@@ -146,24 +146,15 @@ def _per_channel(constant: Value, channels: Channels) -> Array:
     return array.astype(np.float64).ravel()
 
 
-def is_plain_batch_norm(node: Node) -> bool:
-    return not is_training(node) and bool(node.attr("spatial", 1))
-
-
-def _deviation(batch_norm: Node) -> Array:
-    with np.errstate(all="ignore"):
-        return np.asarray(np.sqrt(constant_array(batch_norm.input(4)).astype(np.float64) + batch_norm.attr("epsilon")))
-
-
 def _batch_norm_step(node: Node, channels: Channels) -> Affine | None:
     if not has_constant_operands(node) or (node.input(0).rank or channels.rank) != channels.trailing + 2:
         return None
     if node.input(0).rank is None and channels.trailing == 0:
         return None
-    require(is_plain_batch_norm(node), "the BatchNormalization is in training mode or not spatial")
-    gain, offset, mean = (constant_array(node.input(index)).astype(np.float64) for index in (1, 2, 3))
+    require(is_channelwise(node, channels.rank), "the BatchNormalization is in training mode or not spatial")
+    gain, offset, mean, variance = (constant_array(node.input(index)).astype(np.float64) for index in (1, 2, 3, 4))
     if gain.shape != (channels.size,):
         return None
     with np.errstate(all="ignore"):
-        scale = gain / _deviation(node)
+        scale = gain / np.sqrt(variance + node.attr("epsilon"))
         return Affine(scale, offset - mean * scale, [node], node.input(0))

@@ -6,6 +6,7 @@ from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch, require, rule
+from optimizer.rewrite.patch import replace_with_op
 
 from ..facts import broadcasts_into, private_producer
 
@@ -23,8 +24,8 @@ def fuse_bias_into_gemm(node: Node) -> Patch | None:
             continue
         require(broadcasts_into(bias.shape, product.output.shape), f"'{bias.name}' may widen the product")
         require_no_step_after(node.output)
-        patch, attributes = Patch(node), {**product.attrs, "beta": None}
-        return patch.replace(node.output, patch.op("Gemm", *product.inputs[:2], bias, name=product.name, **attributes))
+        attributes = {**product.attrs, "beta": None}
+        return replace_with_op(node, "Gemm", *product.inputs[:2], bias, name=product.name, **attributes)
     return None
 
 
@@ -46,8 +47,8 @@ def fuse_transpose_into_gemm(node: Node) -> Patch | None:
     for name, source in (("transA", left), ("transB", right)):
         if source is not None:
             attributes[name] = None if node.attr(name) else 1
-    patch, inputs = Patch(node), [left or node.input(0), right or node.input(1), *node.inputs[2:]]
-    return patch.replace(node.output, patch.op("Gemm", *inputs, name=node.name, **attributes))
+    inputs = [left or node.input(0), right or node.input(1), *node.inputs[2:]]
+    return replace_with_op(node, "Gemm", *inputs, name=node.name, **attributes)
 
 
 @rule(*RESHAPES)

@@ -9,11 +9,12 @@ import numpy as np
 from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array
 from optimizer.graph.tensor import FLOATS, numpy_dtype
+from optimizer.ops.traits import is_channelwise
 from optimizer.rewrite import Patch, require
 from optimizer.rewrite.patch import Operand
 
 from ..facts import is_stored
-from .affine import Channels, is_plain_batch_norm
+from .affine import Channels
 
 LINEAR_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 NORMALIZATIONS = (
@@ -142,7 +143,7 @@ def _normalization(node: Node, shape: tuple[int, ...]) -> Layer | None:
     data = node.input(0)
     if len(shape) != 1 or data.shape is None or node.input(1).dtype != data.dtype:
         return None
-    if node.op == "BatchNormalization" and not is_plain_batch_norm(node):
+    if node.op == "BatchNormalization" and not is_channelwise(node, len(data.shape)):
         return None
     rank = len(data.shape)
     axis = rank - 1 if node.op in ("LayerNormalization", "RMSNormalization") else 1

@@ -7,8 +7,9 @@ from optimizer.graph.operands import known_shape, operand
 from optimizer.graph.windows import Window, window_attributes, windows_of
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.arguments import pads_of
-from optimizer.ops.floors import ordered
+from optimizer.ops.floors import are_positive
 from optimizer.rewrite import Patch, require, rule
+from optimizer.rewrite.patch import replace_with_copy
 
 
 @rule("AveragePool", "Conv", "MaxPool")
@@ -37,16 +38,13 @@ def fuse_pad(node: Node) -> Patch | None:
         counts_all = node.attr("count_include_pad") or not any(window.begin or window.end for window in windows)
         require(counts_all, "it leaves its own padding out of the average")
         attributes["count_include_pad"] = 1
-    require(
-        node.op == "Conv" or all(map(_suits_a_pool, wider)), "a window could then hold padding alone, or overhang it"
-    )
-    if node.op != "Conv":  # a pool fails on an empty input, but not on one that was padded
-        sizes = zip(known_shape(pad.input(0))[2:], pads[2:], strict=True)
-        is_filled = all(ordered(node.graph, 1, size) for size, amounts in sizes if any(amounts))
-        require(is_filled, "the Pad's input may be empty", flag="--input-shape")
+    if node.op != "Conv":
+        require(all(map(_suits_a_pool, wider)), "a window could then hold padding alone, or overhang it")
+        # A pool fails on an empty input, but not on one that was padded.
+        padded = [size for size, amounts in zip(known_shape(pad.input(0))[2:], pads[2:], strict=True) if any(amounts)]
+        require(are_positive(node.graph, padded), "the Pad's input may be empty", flag="--input-shape")
     require_zero_sign_unread(node.output)
-    patch = Patch(node)
-    return patch.replace_node(node, patch.copy(node, [pad.input(0), *node.inputs[1:]], **attributes))
+    return replace_with_copy(node, [pad.input(0), *node.inputs[1:]], **attributes)
 
 
 def _suits_a_pool(window: Window) -> bool:

@@ -7,8 +7,9 @@ from optimizer.graph.operands import constant_array
 from optimizer.graph.tensor import WIDE_FLOATS
 from optimizer.graph.windows import windows_of
 from optimizer.ops.analyses.rounding import require_no_step_after
-from optimizer.ops.traits import RESHAPES
+from optimizer.ops.traits import LAYOUT_OPS
 from optimizer.rewrite import Patch, require, rule
+from optimizer.rewrite.patch import replace_with_copy
 
 from .affine import AFFINE_OPS, MAX_RUN, Affine, channels_after, composed, run_after, run_before
 from .layers import LINEAR_OPS, NORMALIZATIONS, Layer, layer_of, narrowed, require_no_growth
@@ -55,7 +56,7 @@ def fuse_scale_across_layout(node: Node) -> Patch | None:
     near = run_after(node.output, layer.channels())
     value, channels = (near.nodes[-1] if near else node).output, layer.channels()
     moves: list[Node] = []
-    while (move := value.only_reader) and move.op in ("Transpose", *RESHAPES) and len(moves) < _MAX_MOVES:
+    while (move := value.only_reader) and move.op in LAYOUT_OPS and len(moves) < _MAX_MOVES:
         moves.append(move)
         value, channels = move.output, channels_after(move, channels)
     far = run_after(value, channels) if moves else None
@@ -78,7 +79,7 @@ def _leads_to_a_move(value: Value) -> bool:
         if (reader := value.only_reader) is None or reader.op not in AFFINE_OPS:
             break
         value = reader.output
-    return reader is not None and reader.op in ("Transpose", *RESHAPES)
+    return reader is not None and reader.op in LAYOUT_OPS
 
 
 @rule(*LINEAR_OPS)
@@ -128,7 +129,6 @@ def fuse_scale_before_batch_norm(node: Node) -> Patch | None:
     with np.errstate(all="ignore"):
         mean = narrowed((constant_array(node.input(3)) - run.shift) / run.scale, node.input(3))
     gain = layer.scaled_weights(run.scale) if run.scales else node.input(1)
-    patch = Patch(node)
-    patch.replace_node(node, patch.copy(node, [run.source, gain, node.input(2), mean, node.input(4)]))
+    patch = replace_with_copy(node, [run.source, gain, node.input(2), mean, node.input(4)])
     require_no_growth(patch, [*run.nodes, node])
     return patch

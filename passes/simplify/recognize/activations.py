@@ -6,6 +6,7 @@ from typing import Any
 
 from optimizer.graph import Node, Value
 from optimizer.rewrite import Context, Patch, require, rule
+from optimizer.rewrite.patch import replace_with_op
 
 from ..ranges import range_of
 from .formulas import Formulas
@@ -14,8 +15,8 @@ from .matching import (
     FIRST_OPSET,
     first_patch,
     first_shared,
-    patch_at,
     possible_results,
+    producer_of,
     require_op,
     safe_exponent,
     variable_input,
@@ -66,9 +67,8 @@ def hard_swish_from_clip(clamp: Node) -> Patch | None:
     if source.only_reader:
         return None
     f = Formulas(source)
-    is_spelt_out = clamp.op == "Clip" and clamp.opset < FIRST_OPSET["HardSwish"]
     hard_swish = f.x * f.apply("unit", f.x * (1 / 6) + 0.5)
-    if is_spelt_out:
+    if clamp.op == "Clip" and clamp.opset < FIRST_OPSET["HardSwish"]:
         return _replace_gated(clamp, f, hard_swish, "HardSigmoid", alpha=1 / 6)
     return _replace_gated(clamp, f, hard_swish, "HardSwish")
 
@@ -96,8 +96,7 @@ def _replace_clamp(clip: Node, source: Value, result: Value) -> Patch | None:
     require(abs(line.constant) <= 8, "its slope is so far from zero that HardSigmoid would lose digits")
     f.nodes(result)
     require_op("HardSigmoid", source)
-    patch = patch_at(result)
-    return patch.replace(result, patch.op("HardSigmoid", source, alpha=alpha, beta=line.constant))
+    return replace_with_op(producer_of(result), "HardSigmoid", source, alpha=alpha, beta=line.constant)
 
 
 @rule("Log")
@@ -114,8 +113,7 @@ def softplus_from_exp(log: Node, context: Context[None]) -> Patch | None:
     is_safe = is_saturated or range_of(f.source, context).high <= safe_exponent(f.source.dtype)
     require(is_safe, "its Exp may overflow to infinity, which Softplus does not")
     require_op("Softplus", f.source)
-    patch = Patch(log)
-    return patch.replace(log.output, patch.op("Softplus", f.source))
+    return replace_with_op(log, "Softplus", f.source)
 
 
 def _replace_gated(gate: Node, f: Formulas, pattern: Polynomial, op: str, **attributes: Any) -> Patch | None:
@@ -125,7 +123,7 @@ def _replace_gated(gate: Node, f: Formulas, pattern: Polynomial, op: str, **attr
         if not f.equal(f.of(result), pattern * factor):
             return None
         replaced = f.nodes(result)
-        patch = patch_at(result)
+        patch = Patch(producer_of(result))
         if len(replaced) <= 1 + (op == "HardSigmoid") + (factor != 1):
             return None
         require_op(op, f.source)

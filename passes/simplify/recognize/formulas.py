@@ -10,11 +10,13 @@ from typing import NamedTuple, TypeAlias
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import operand
+from optimizer.graph.order import reachable
 from optimizer.ops.arguments import listed_axes
 from optimizer.ops.traits import REDUCTIONS, RESHAPES
-from optimizer.rewrite import Refusal
+from optimizer.rewrite import Refusal, require
 
-from .matching import ARITHMETIC, scalar, tolerance
+from ..facts import scalar
+from .matching import ARITHMETIC, producer_of, tolerance
 from .polynomial import Polynomial
 
 Axes: TypeAlias = tuple[int, ...]
@@ -83,16 +85,16 @@ class Formulas:
 
     def nodes(self, root: Value) -> list[Node]:
         """The nodes that compute `root` from x. Refuses if they would have to stay for the sake of another reader."""
-        values = [root]
-        for value in values:
-            assert value.producer is not None
-            for each in value.producer.inputs[: 1 if value.producer.op in _VIEWS else None]:
-                if each and each is not self.source and self._readings.get(each) and each not in values:
-                    values.append(each)
-        nodes = [value.producer for value in values if value.producer]
+
+        def inner_inputs(value: Value) -> list[Value]:
+            node = producer_of(value)
+            inputs = node.inputs[: 1 if node.op in _VIEWS else None]
+            return [each for each in inputs if each and each is not self.source and self._readings.get(each)]
+
+        values = reachable([root], inner_inputs)
+        nodes = list(map(producer_of, values))
         for value in values[1:]:
-            if any(reader not in nodes for reader, _ in value.uses):
-                raise Refusal(f"its inner value '{value.name}' has another reader")
+            require(set(value.readers) <= set(nodes), f"its inner value '{value.name}' has another reader")
         return nodes
 
     def _read(self, value: Value) -> _Reading | None:

@@ -13,6 +13,8 @@ from optimizer.ops.analyses.rounding import require_no_step_after, require_no_ti
 from optimizer.rewrite import Context, Patch, Refusal, Rule, require
 from optimizer.runtime.onnxruntime.kernels import require_kernel
 
+from ..facts import scalar
+
 ARITHMETIC = frozenset(("Add", "Div", "Mul", "Neg", "Pow", "Reciprocal", "Sub"))
 
 FIRST_OPSET = {
@@ -68,13 +70,6 @@ def require_private(*values: Value) -> None:
         require(value.only_reader, f"its inner value '{value.name}' has another reader")
 
 
-def scalar(value: Value, rank: int | None) -> float | None:
-    """The number in a constant of one element that would not add axes to a tensor of this rank."""
-    if value.const is None or value.const.size != 1 or len(value.const.shape) > (rank or 0):
-        return None
-    return float(value.const.array().item())
-
-
 def scaling(node: Node | None) -> tuple[Value, float] | None:
     """The tensor and the factor, if the node multiplies or divides by a constant number."""
     if node is None or node.op not in ("Mul", "Div"):
@@ -123,9 +118,9 @@ def first_patch(attempts: Iterable[Callable[[], Patch | None]]) -> Patch | None:
     return None
 
 
-def patch_at(result: Value) -> Patch:
+def producer_of(result: Value) -> Node:
     assert result.producer is not None
-    return Patch(result.producer)
+    return result.producer
 
 
 def expanded(patch: Patch, value: Value, last_axes: list[tuple[Value, int]]) -> Value:

@@ -9,11 +9,20 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Shape, Value
 from optimizer.graph.operands import known_shape
-from optimizer.ops.floors import ordered
-from optimizer.rewrite import Patch, Refusal, require, rule
+from optimizer.ops.floors import are_positive
+from optimizer.rewrite import Patch, require, rule
 
+from ..chains.transposes import inverse, transpose
+from ..facts import scalar
 from .formulas import READABLE, STATISTICS, Axes, Formulas
-from .matching import first_patch, first_shared, patch_at, possible_results, require_op, scalar, variable_input
+from .matching import (
+    first_patch,
+    first_shared,
+    possible_results,
+    producer_of,
+    require_op,
+    variable_input,
+)
 from .polynomial import Polynomial
 
 Weight: TypeAlias = Value | float
@@ -166,16 +175,15 @@ def _build(norm: _Normalization, affine: _Affine) -> Patch | None:
     sizes = tuple(dim for axis in axes if isinstance(dim := shape[axis], int))
     is_static = len(sizes) == len(axes)
     is_spatial = norm.is_centred and axes == tuple(range(2 - len(shape), 0)) and isinstance(shape[1], int)
-    patch = patch_at(affine.result)
+    patch = Patch(producer_of(affine.result))
     fits_layer = is_static and _fits(affine, shape, axes)
     if is_spatial and (len(axes) > 1 or not fits_layer) and _fits(affine, shape, (1 - len(shape),)):
-        is_filled = all(ordered(patch.graph, 1, shape[axis]) for axis in axes)
+        is_filled = are_positive(patch.graph, [shape[axis] for axis in axes])
         require(is_filled, "InstanceNormalization crashes if its axes are empty", flag="--input-shape")
         require_op("InstanceNormalization", source)
         weights = [_weight(patch, each, source, (cast("int", shape[1]),)) for each in (affine.scale, affine.bias)]
         return patch.replace(affine.result, patch.op("InstanceNormalization", source, *weights, epsilon=norm.epsilon))
-    if not is_static:
-        raise Refusal("the size of the axes that it normalizes is dynamic", flag="--input-shape")
+    require(is_static, "the size of the axes that it normalizes is dynamic", flag="--input-shape")
     if not fits_layer or (affine.bias and not norm.is_centred):
         return None
     require(all(sizes), "the axes that it normalizes are empty")
@@ -184,8 +192,5 @@ def _build(norm: _Normalization, affine: _Affine) -> Patch | None:
     weights = [_weight(patch, each, source, sizes) for each in (affine.scale, affine.bias)[: 1 + bool(affine.bias)]]
     # The ops work on the last axes, so others are moved there and back.
     order = sorted(range(len(shape)), key=lambda axis: axis - len(shape) in axes)
-    is_moved = order != sorted(order)
-    value = patch.op("Transpose", source, perm=order) if is_moved else source
-    value = patch.op(op, value, *weights, axis=-len(axes), epsilon=norm.epsilon)
-    value = patch.op("Transpose", value, perm=np.argsort(order).tolist()) if is_moved else value
-    return patch.replace(affine.result, value)
+    value = patch.op(op, transpose(patch, source, order), *weights, axis=-len(axes), epsilon=norm.epsilon)
+    return patch.replace(affine.result, transpose(patch, value, inverse(order)))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from optimizer.graph import Node, Value
-from optimizer.graph.operands import operand
-from optimizer.ops.arguments import axis_of, permutation, ranges_of
+from optimizer.graph.operands import fixed_dims
+from optimizer.ops.arguments import axis_of, axis_slices, permutation, ranges_of, split_sizes
 from optimizer.ops.traits import RESHAPES, UNARY
 
 from ..facts import has_constant_operands
@@ -94,8 +94,7 @@ def _cut(value: Value) -> tuple[Value, range] | None:
         index = node.input(1).const
         place = int(index.array().item()) % shape[-1] if index and index.size == 1 and len(index.shape) < 2 else None
         return None if place is None else (node.input(), range(place, place + 1))
-    sizes = operand(node, "split") or [-(-shape[-1] // len(node.outputs))] * len(node.outputs)
-    position = node.outputs.index(value)
+    sizes, position = fixed_dims(split_sizes(node, shape[-1]), "its parts are dynamic"), node.outputs.index(value)
     return node.input(), range(shape[-1])[sum(sizes[:position]) : sum(sizes[: position + 1])]
 
 
@@ -138,8 +137,7 @@ def _keeps_features(node: Node, axis: int) -> bool:
     if node.op == "Gather":
         return axis_of(node) < len(source) + axis
     if node.op == "Slice":
-        axes = operand(node, "axes", range(len(source)))
-        return all(each % len(source) != len(source) + axis for each in axes)
+        return all(part.axis != len(source) + axis for part in axis_slices(node))
     return node.op in UNARY
 
 

@@ -6,10 +6,11 @@ from functools import partial
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
 from optimizer.rewrite import Context, Patch, require, rule
+from optimizer.rewrite.patch import replace_with_op
 
 from ..ranges import range_of
 from .formulas import READABLE, Formulas
-from .matching import first_patch, patch_at, possible_results, require_op, safe_exponent
+from .matching import first_patch, possible_results, producer_of, require_op, safe_exponent
 
 
 @rule("Exp", "ReduceLogSumExp")
@@ -33,9 +34,8 @@ def _replace(anchor: Node, f: Formulas, result: Value, context: Context[None]) -
     require_op(op, f.source)
     [axis], opset = f.axes, result.graph.model.opset
     require(axis == -1 or opset >= 13, f"it is {op} along an inner axis, which opset {opset} lacks", opset=13)
-    patch = patch_at(result)
     axis += len(known_shape(f.source)) if opset < 11 else 0
-    return patch.replace(result, patch.op(op, f.source, axis=axis))
+    return replace_with_op(producer_of(result), op, f.source, axis=axis)
 
 
 def _read(f: Formulas, result: Value) -> tuple[str, bool] | None:

@@ -1,7 +1,6 @@
 """Rules that give an op constant arguments in place of those that are computed from shapes."""
 
 import numpy as np
-from onnx import TensorProto
 
 from optimizer.graph import Dim, Graph, Node, Shape, Value
 from optimizer.graph.dims import exact_quotient
@@ -10,6 +9,7 @@ from optimizer.ops.arguments import axis_slices, reshape_target
 from optimizer.ops.elements import INTEGER_RANGES, elements, numbers
 from optimizer.ops.floors import ordered
 from optimizer.rewrite import Patch, Refusal, require, rule
+from optimizer.rewrite.patch import replace_with_copy
 from optimizer.shapes.values import DATA_OPS
 
 _FEW_ELEMENTS = 8  # they take about the room of the node that computes them
@@ -41,9 +41,8 @@ def constant_reshape_target(node: Node) -> Patch | None:
     result = node.output.shape
     if _computed(node, 1) is None or result is None:
         return None
-    patch = Patch(node)
-    inputs = [node.input(), patch.constant(reshape_target(node.input().shape, result, node.graph), TensorProto.INT64)]
-    return patch.replace_node(node, patch.copy(node, inputs, allowzero=None))
+    target = reshape_target(node.input().shape, result, node.graph)
+    return replace_with_copy(node, shape=target, allowzero=None)
 
 
 def expand_target(node: Node) -> Shape | None:
@@ -64,8 +63,7 @@ def constant_expand_target(node: Node) -> Patch | None:
     target = expand_target(node) if _computed(node, 1) else None
     if target is None or not all(isinstance(dim, int) for dim in target):
         return None
-    patch = Patch(node)
-    return patch.replace_node(node, patch.copy(node, [node.input(), patch.constant(target, TensorProto.INT64)]))
+    return replace_with_copy(node, [node.input(), np.array(target, np.int64)])
 
 
 @rule("Slice")
@@ -111,5 +109,4 @@ def constant_resize_scales(node: Node) -> Patch | None:
     if not all(isinstance(scale, int) and scale > 0 for scale in scales):
         return None
     require(node.attr("coordinate_transformation_mode") != "tf_crop_and_resize", "it crops as well as resizes")
-    patch = Patch(node)
-    return patch.replace_node(node, patch.copy(node, [*node.inputs[:2], patch.constant(scales, TensorProto.FLOAT)]))
+    return replace_with_copy(node, [*node.inputs[:2], np.array(scales, np.float32)])

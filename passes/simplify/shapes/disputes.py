@@ -8,6 +8,7 @@ from optimizer.graph import Node, Shape
 from optimizer.ops.arguments import positive_axes
 from optimizer.ops.traits import POOLS
 from optimizer.rewrite import Patch, rule
+from optimizer.rewrite.patch import replace_with_copy
 from optimizer.runtime.onnxruntime.traps import STATES_SIZE
 from optimizer.shapes.declared import ask_onnx
 
@@ -34,9 +35,7 @@ def state_disputed_size(node: Node) -> Patch | None:
     if node.op in POOLS and (rounded_down := patch.copy(node, ceil_mode=None)).output.shape == shape:
         return patch.replace_node(node, rounded_down)
     for value in outputs:
-        stated = patch.op("Reshape", value, shape=sizes)
-        patch.mark(stated, STATES_SIZE)
-        patch.replace(value, stated)
+        patch.replace(value, patch.mark(patch.op("Reshape", value, shape=sizes), STATES_SIZE))
     return patch
 
 
@@ -44,8 +43,7 @@ def _with_positive_axes(squeeze: Node) -> Patch | None:
     """Before opset 11, onnx passes over a negative axis, and onnxruntime counts it from the end."""
     if squeeze.opset >= 11 or min(axes := squeeze.attrs.get("axes") or (0,)) >= 0:
         return None
-    patch = Patch(squeeze)
-    return patch.replace_node(squeeze, patch.copy(squeeze, axes=sorted(positive_axes(axes, squeeze.input().rank))))
+    return replace_with_copy(squeeze, axes=sorted(positive_axes(axes, squeeze.input().rank)))
 
 
 def _true_shape(patch: Patch, node: Node) -> Shape | None:

@@ -1,13 +1,13 @@
 """Gathers and scatters whose indices only enumerate a box of the tensor, so that the indices need not be computed."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from optimizer.graph import Dim, Graph, Node, Shape, Value
+from optimizer.ops.analyses.effect import Effect, Redirection
 from optimizer.ops.arguments import OPEN_ENDS
-from optimizer.ops.floors import ordered
+from optimizer.ops.floors import are_positive, ordered
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Context, Patch, Refusal, graph_rule, require
 from optimizer.rewrite.reshapes import reshape_to
@@ -68,16 +68,12 @@ def _patch_for(patch: Patch, nodes: Sequence[Node]) -> Patch:
 
 def _saving(patch: Patch) -> int:
     """How many more nodes the patch frees than it adds."""
-    gained = Counter([*(value for node in patch.nodes for value in node.reads()), *patch.replacements.values()])
-    pending = [value.producer for value in patch.replacements if value.producer is not None]
-    freed = set(pending)
-    while pending:
-        for value in pending.pop().reads():
-            gained[value] -= 1
-            node = value.producer
-            if node and node not in freed and not any(len(each.uses) + gained[each] for each in node.outputs):
-                freed.add(node)
-                pending.append(node)
+    replaced = {old.producer for old in patch.replacements}
+    redirections = [
+        Redirection(old, new, [use for use in old.uses if use[0] not in replaced])
+        for old, new in patch.replacements.items()
+    ]
+    freed = Effect(patch.graph.model, redirections, patch.nodes, []).dead
     identities = sum(old.is_output and new.producer not in patch.nodes for old, new in patch.replacements.items())
     return sum(node.op != "Constant" for node in freed) - len(patch.nodes) - identities
 
@@ -89,7 +85,7 @@ def _current(patch: Patch, value: Value) -> Value:
 def _gather_nd(patch: Patch, node: Node) -> Value:
     if node.attr("batch_dims"):
         raise NoRamp
-    return reshape_to(patch, _sliced(patch, _indexed_box(node)), node.output.shape)
+    return _read(patch, _indexed_box(node), node.output.shape)
 
 
 def _gather_flattened(patch: Patch, node: Node) -> Value:
@@ -112,7 +108,7 @@ def _gather_flattened(patch: Patch, node: Node) -> Value:
     # Too long a row would run on into the next. That fails only if there is no next row.
     if not all(ordered(node.graph, box.lengths[axis], shape[axis]) for axis in box.cut_axes[1:]):
         raise NoRamp
-    return reshape_to(patch, _sliced(patch, box), node.output.shape)
+    return _read(patch, box, node.output.shape)
 
 
 def _scatter_nd(patch: Patch, node: Node) -> Value:
@@ -120,7 +116,8 @@ def _scatter_nd(patch: Patch, node: Node) -> Value:
         raise NoRamp
     box = _indexed_box(node)
     require(len(box.cut_axes) <= 1, "it writes to a part of more than one axis")
-    source, updates = _current(patch, box.source), reshape_to(patch, _current(patch, node.input(2)), box.lengths)
+    source, given = _current(patch, box.source), node.input(2)
+    updates = reshape_to(patch, _current(patch, given), box.lengths, proven=given.shape)
     if not box.cut_axes:
         return updates
     [axis] = box.cut_axes
@@ -161,23 +158,21 @@ def _box(node: Node, source: Value, columns: Sequence[Ramp], grid: Shape, reader
     for axis in box.cut_axes:  # an index out of range fails, unless the grid is empty
         others = [length for each, length in enumerate(lengths[: len(columns)]) if each != axis or starts[axis]]
         fits = ordered(node.graph, starts[axis] + lengths[axis], sizes[axis])
-        require(fits or all(ordered(node.graph, 1, length) for length in others), "its indices may be out of range")
+        require(fits or are_positive(node.graph, others), "its indices may be out of range")
     return box
 
 
-def _sliced(patch: Patch, box: Box) -> Value:
-    source, axes = _current(patch, box.source), box.cut_axes
-    if not axes:
-        return source
-    ends = [box.starts[axis] + box.lengths[axis] for axis in axes]
-    starts = [box.starts[axis] for axis in axes]
-    if all(isinstance(end, int) for end in ends):
-        result = patch.op("Slice", source, starts=starts, ends=ends, axes=axes)
-    else:
+def _read(patch: Patch, box: Box, shape: Shape | None) -> Value:
+    """The elements of the box, in this shape."""
+    part, axes = _current(patch, box.source), box.cut_axes
+    starts, ends = [box.starts[axis] for axis in axes], [box.starts[axis] + box.lengths[axis] for axis in axes]
+    if not all(isinstance(end, int) for end in ends):
         require(len(ends) == 1 and ends[0] in box.counters, "the part that it reads has a dynamic size")
-        result = patch.op("Slice", source, starts=starts, ends=patch.op("Shape", box.counters[ends[0]]), axes=axes)
-    result.shape = box.lengths
-    return result
+        part = patch.op("Slice", part, starts=starts, ends=patch.op("Shape", box.counters[ends[0]]), axes=axes)
+    elif axes:
+        part = patch.op("Slice", part, starts=starts, ends=ends, axes=axes)
+    # Inference allows for a Slice that ends past its input. The old node fails there, so this one never does.
+    return reshape_to(patch, part, shape, proven=box.lengths)
 
 
 _REWRITES: dict[str, Callable[[Patch, Node], Value]] = {

@@ -46,8 +46,7 @@ def _parted(port: Value, uses: list[tuple[Node, int]]) -> Patch:
     patch = Patch(port.graph, f"'{port.name}'")
     copy = next((node.output for node in port.readers if node.mark == _ROLE), None)
     if copy is None:
-        copy = patch.op("Reshape", port, shape=[0] * (port.rank or 0), name=f"{port.name}@Reshape")
-        patch.mark(copy, _ROLE)
+        copy = patch.mark(patch.op("Reshape", port, shape=[0] * (port.rank or 0), name=f"{port.name}@Reshape"), _ROLE)
     for node, index in uses:
         patch.rewire(node, index, copy)
     return patch.allow(ANY_FEATURE)

@@ -6,6 +6,7 @@ from typing import Any
 from optimizer.graph import Graph, Node, Shape, Value
 from optimizer.ops.traits import MEASURES
 from optimizer.rewrite import Context, Patch, graph_rule
+from optimizer.rewrite.patch import replace_with_copy
 from optimizer.shapes.values import DATA_OPS
 
 from .recipes import Cookbook, Ingredient, Key, Recipe, can_be_measured, key_of, run_only_for_shape
@@ -37,8 +38,7 @@ def share_equal_sizes(graph: Graph, context: Context[Any]) -> Iterator[Patch]:
                 earlier = first.setdefault(key_of(value), value)
                 if earlier is not value and not value.is_output and node.mark is None:
                     patch.replace(value, earlier)
-    if patch.replacements:
-        yield patch
+    yield patch
 
 
 @graph_rule
@@ -54,8 +54,7 @@ def measure_earliest_tensor(graph: Graph, context: Context[Any]) -> Iterator[Pat
             source = first.get(node.input().shape, node.input())
             is_there = source.producer is None or source.producer.alive
             if source is not node.input() and node.input().producer is not None and is_there:
-                patch = Patch(node)
-                yield patch.replace_node(node, patch.copy(node, [source]))
+                yield replace_with_copy(node, [source])
         for value in node.outputs:
             if value.shape not in first and value.const is None and can_be_measured(value):
                 first[value.shape] = value

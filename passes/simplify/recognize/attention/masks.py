@@ -14,8 +14,8 @@ from optimizer.graph import Shape, Value
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.rewrite import Context, Patch, require
 
+from ...facts import scalar
 from ...ranges import range_of
-from ..matching import scalar
 
 _ABSORBING = -1e30
 """Adding a float32 score to a number this low leaves it as it is."""

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Dim, Graph, Node, Value
-from optimizer.ops.floors import ordered
+from optimizer.ops.floors import are_positive
 from optimizer.rewrite import Context, Patch, require
 
 from ..layouts import HEADS, Layout, Move, View, destinations, find_move, make_layout, origins
@@ -106,7 +106,7 @@ class Plan(NamedTuple):
 
 def require_filled(sizes: Iterable[Dim], graph: Graph, context: Context[None]) -> None:
     """Refuse if one of these sizes of an Attention may be 0, unless the user asked for the op. Call it last."""
-    if all(ordered(graph, 1, size) for size in sizes):
+    if are_positive(graph, sizes):
         return
     reason = "onnxruntime's Attention refuses an empty batch or sequence"
     require(context.is_asked_for, reason, opset=graph.model.opset)
@@ -119,9 +119,8 @@ def require_filled(sizes: Iterable[Dim], graph: Graph, context: Context[None]) -
 def best_plan(query: View, key: View, value: View, result: View, *, has_cache: bool, may_cache: bool) -> Plan | None:
     """With `has_cache`, the op also returns keys and values, so it must get them at their present scale and count."""
     queries, results = origins(query, scales=True), destinations(result)
-    memories = [
-        _Memory(origins(key, scales=not has_cache, repeats=not has_cache), origins(value, repeats=not has_cache))
-    ]
+    keys = origins(key, scales=not has_cache, repeats=not has_cache)
+    memories = [_Memory(keys, origins(value, repeats=not has_cache))]
     if may_cache and (cached := _cached(memories[0], result.value.graph)):
         memories.append(cached)
     plans = []
@@ -132,9 +131,9 @@ def best_plan(query: View, key: View, value: View, result: View, *, has_cache: b
         made = _layout(result, form, result.size(HEADS))
         given = _best(_Choice(view, move) for view in results if (move := find_move(made, view.layout)))
         for heads in dict.fromkeys(view.size(HEADS) for view in memory.keys):
-            keys, values = _best(_inputs(memory.keys, form, heads)), _best(_inputs(memory.values, form, heads))
-            if asked and keys and values and given:
-                plans.append(Plan(form, (asked, keys, values), given, memory.appends))
+            chosen_keys, values = _best(_inputs(memory.keys, form, heads)), _best(_inputs(memory.values, form, heads))
+            if asked and chosen_keys and values and given:
+                plans.append(Plan(form, (asked, chosen_keys, values), given, memory.appends))
     return max(plans, key=lambda plan: plan.saving, default=None)
 
 

@@ -13,7 +13,7 @@ from optimizer.graph.dims import exact_quotient
 from optimizer.graph.operands import known_shape
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.ops.floors import ordered
-from optimizer.ops.traits import RESHAPES
+from optimizer.ops.traits import LAYOUT_OPS
 from optimizer.rewrite import Context, Patch, Refusal, require, rule
 from optimizer.shapes import supposing_filled
 
@@ -125,7 +125,7 @@ def _head_splits(scores: Scores, mix: Node) -> list[tuple[Dim, int]]:
         batch, heads = apart[0] if mix.output.rank == 4 else apart[-1]
         return [(batch, heads)] if isinstance(heads, int) and all(each[1] == heads for each in apart) else []
     counts, value = [1], scores.product.input()
-    while len(counts) < 4 * LONGEST_CHAIN and (node := value.made_by("Div", "Mul", "Transpose", *RESHAPES)):
+    while len(counts) < 4 * LONGEST_CHAIN and (node := value.made_by("Div", "Mul", *LAYOUT_OPS)):
         value = (scaling(node) or (node.input(),))[0]
         counts += [dim for dim in value.shape or () if isinstance(dim, int)] or [1]
     # Heads that were never an axis of their own still show in the width of a projection.

@@ -8,7 +8,8 @@ from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape
 from optimizer.ops.traits import RESHAPES
 
-from ..matching import scalar, scaling
+from ...facts import scalar
+from ..matching import scaling
 from .masks import Mask
 
 LONGEST_CHAIN = 10

@@ -12,13 +12,13 @@ from optimizer.graph.dims import Expr, from_atom
 from optimizer.graph.dims.order import broadcast
 from optimizer.graph.operands import known_shape
 from optimizer.ops.floors import ordered
-from optimizer.ops.traits import BROADCASTING, RESHAPES
+from optimizer.ops.traits import BROADCASTING, LAYOUT_OPS, RESHAPES
 from optimizer.rewrite import Context, Patch
 
 from ..matching import variable_input
 from .scores import Scores
 
-_KEEP_EMPTY = RESHAPES | BROADCASTING | {"Cast", "Expand", "Transpose"}
+_KEEP_EMPTY = LAYOUT_OPS | BROADCASTING | {"Cast", "Expand"}
 _MOST_ANCESTORS = 40
 
 Axis = tuple[Value, int]
@@ -82,7 +82,7 @@ def is_costly(scores: Scores, mix: Node, widening: Widening) -> bool:
     query, values = scores.product.input(), mix.input(1)
     if widening.batch != 1 and any(known_shape(each)[0] == 1 for each in (*scores.product.reads(), values)):
         return True
-    while node := query.made_by("Div", "Mul", "Transpose", *RESHAPES):
+    while node := query.made_by("Div", "Mul", *LAYOUT_OPS):
         query = variable_input(node)
     return values.is_input and not query.is_input and known_shape(values)[0] != widening.batch
 
