@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from optimizer.graph import Graph, Node, Value
+from optimizer.graph import Graph, Node, Shape, Value
 from optimizer.graph.ir import SINK, standard_opset
 from optimizer.graph.proto.read import connect
 from optimizer.graph.refusal import require
@@ -42,6 +42,8 @@ def apply(patch: Patch, mark: str | None = None) -> Change | None:
     check_effect(patch, Effect(model, redirections, added, unused), lowers=mark is not None)
 
     model.changed = True
+    for value, shape in patch.claimed_shapes.items():
+        value.shape = shape
     for node in added:
         if mark is not None and node.mark is None:
             patch.mark(node, mark)
@@ -66,6 +68,8 @@ def apply(patch: Patch, mark: str | None = None) -> Change | None:
 
 def _plan_redirections(patch: Patch) -> Iterator[Redirection]:
     """An output keeps its name, so its replacement has to be free to take it, or else goes through an Identity."""
+    for value, shape in patch.claimed_shapes.items():
+        _check_same_shape(value, shape)
     for old, new, uses in patch.rewirings:
         _check_same_type(old, new)
         yield Redirection(old, new, uses)
@@ -92,11 +96,15 @@ def _plan_redirections(patch: Patch) -> Iterator[Redirection]:
 def _check_same_type(old: Value, new: Value) -> None:
     if old.dtype and new.dtype and old.dtype != new.dtype:
         raise FaultyPatchError(f"the patch would change the type of '{old.name}'")
-    if old.shape is None or new.shape is None or old.shape == new.shape:
+    _check_same_shape(old, new.shape)
+
+
+def _check_same_shape(old: Value, shape: Shape | None) -> None:
+    if old.shape is None or shape is None or old.shape == shape:
         return
-    pairs = zip(old.shape, new.shape, strict=False)
-    if old.rank != new.rank or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
-        raise FaultyPatchError(f"the patch would change the shape of '{old.name}' from {old.shape} to {new.shape}")
+    pairs = zip(old.shape, shape, strict=False)
+    if old.rank != len(shape) or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
+        raise FaultyPatchError(f"the patch would change the shape of '{old.name}' from {old.shape} to {shape}")
 
 
 def _needed(patch: Patch, roots: list[Value]) -> tuple[list[Node], list[Value]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from onnx import AttributeProto, ModelProto, NodeProto
 
-from optimizer.graph import Array, Dim, Graph, Node, Refusal, Tensor, Value, require
+from optimizer.graph import Array, Dim, Graph, Node, Refusal, Shape, Tensor, Value, require
 from optimizer.graph.attributes import encode_attribute
 from optimizer.graph.ir import MARK_PREFIX
 from optimizer.graph.operands import MOVED_ATTRIBUTES
@@ -62,6 +62,7 @@ class Patch:
         self.unused: list[Node | Value] = []
         self.order: Sequence[Node] | None = None
         self.header_edits: list[Callable[[ModelProto], None]] = []
+        self.claimed_shapes: dict[Value, Shape] = {}
         self.filled: list[Dim] = []
         self.allowed: set[str] = set()
         self.rule_names: Set[str] = frozenset()
@@ -182,6 +183,10 @@ class Patch:
         """Declare that the new nodes fail where one of these sizes of the inputs is 0, so that rules may rely on it."""
         self.filled += sizes
         return self
+
+    def claim_shape(self, new: Value, shape: Shape) -> None:
+        """State a shape that inference cannot prove. `apply` checks it, like the replacements, before it counts."""
+        self.claimed_shapes[new] = shape
 
     def remove_unused(self, *items: Node | Value) -> Patch:
         """Remove these nodes and initializers if nothing reads them, and then whatever only they read."""

@@ -23,15 +23,12 @@ def inserted_axes(short: Shape, long: Shape) -> list[int] | None:
     return axes if matched == len(short) else None
 
 
-def reshape_to(
-    patch: Patch, source: Value, shape: Shape | None, like: Node | None = None, proven: Shape | None = None
-) -> Value:
+def reshape_to(patch: Patch, source: Value, shape: Shape | None, like: Node | None = None) -> Value:
     """`source` under another shape, in at most one node that is right for empty tensors too.
 
-    `like` is a node that gives that shape, and whose target may be reused. `proven` is the shape of `source`, if the
-    rule knows more of it than inference does.
+    `like` is a node that gives that shape, and whose target may be reused.
     """
-    own = source.shape if proven is None else proven
+    own = patch.claimed_shapes.get(source, source.shape)
     if shape is not None and own == shape:
         return source
     require(has_common_type(source), "runtimes have few ops for its type")

@@ -85,7 +85,7 @@ def _current(patch: Patch, value: Value) -> Value:
 def _gather_nd(patch: Patch, node: Node) -> Value:
     if node.attr("batch_dims"):
         raise NoRamp
-    return _read(patch, _indexed_box(node), node.output.shape)
+    return reshape_to(patch, _sliced(patch, _indexed_box(node)), node.output.shape)
 
 
 def _gather_flattened(patch: Patch, node: Node) -> Value:
@@ -108,7 +108,7 @@ def _gather_flattened(patch: Patch, node: Node) -> Value:
     # Too long a row would run on into the next. That fails only if there is no next row.
     if not all(ordered(node.graph, box.lengths[axis], shape[axis]) for axis in box.cut_axes[1:]):
         raise NoRamp
-    return _read(patch, box, node.output.shape)
+    return reshape_to(patch, _sliced(patch, box), node.output.shape)
 
 
 def _scatter_nd(patch: Patch, node: Node) -> Value:
@@ -116,8 +116,7 @@ def _scatter_nd(patch: Patch, node: Node) -> Value:
         raise NoRamp
     box = _indexed_box(node)
     require(len(box.cut_axes) <= 1, "it writes to a part of more than one axis")
-    source, given = _current(patch, box.source), node.input(2)
-    updates = reshape_to(patch, _current(patch, given), box.lengths, proven=given.shape)
+    source, updates = _current(patch, box.source), reshape_to(patch, _current(patch, node.input(2)), box.lengths)
     if not box.cut_axes:
         return updates
     [axis] = box.cut_axes
@@ -162,17 +161,19 @@ def _box(node: Node, source: Value, columns: Sequence[Ramp], grid: Shape, reader
     return box
 
 
-def _read(patch: Patch, box: Box, shape: Shape | None) -> Value:
-    """The elements of the box, in this shape."""
-    part, axes = _current(patch, box.source), box.cut_axes
-    starts, ends = [box.starts[axis] for axis in axes], [box.starts[axis] + box.lengths[axis] for axis in axes]
-    if not all(isinstance(end, int) for end in ends):
+def _sliced(patch: Patch, box: Box) -> Value:
+    source, axes = _current(patch, box.source), box.cut_axes
+    if not axes:
+        return source
+    ends = [box.starts[axis] + box.lengths[axis] for axis in axes]
+    starts = [box.starts[axis] for axis in axes]
+    if all(isinstance(end, int) for end in ends):
+        result = patch.op("Slice", source, starts=starts, ends=ends, axes=axes)
+    else:
         require(len(ends) == 1 and ends[0] in box.counters, "the part that it reads has a dynamic size")
-        part = patch.op("Slice", part, starts=starts, ends=patch.op("Shape", box.counters[ends[0]]), axes=axes)
-    elif axes:
-        part = patch.op("Slice", part, starts=starts, ends=ends, axes=axes)
-    # Inference allows for a Slice that ends past its input. The old node fails there, so this one never does.
-    return reshape_to(patch, part, shape, proven=box.lengths)
+        result = patch.op("Slice", source, starts=starts, ends=patch.op("Shape", box.counters[ends[0]]), axes=axes)
+    patch.claim_shape(result, box.lengths)  # a Slice may end past its input, but there the old node would fail
+    return result
 
 
 _REWRITES: dict[str, Callable[[Patch, Node], Value]] = {
