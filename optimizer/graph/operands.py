@@ -57,8 +57,7 @@ def operand(node: Node, name: str, default: Any = None) -> Any:
     if value is None:
         return default
     items = tuple(constant_array(value).ravel().tolist())
-    if moved.scalar and len(items) != 1:
-        raise Refusal(f"its {name} is not a single number")
+    require(not moved.scalar or len(items) == 1, f"its {name} is not a single number")
     return items[0] if moved.scalar else items
 
 
@@ -66,9 +65,8 @@ def constant_tensor(value: Value) -> Tensor:
     if value.const is not None:
         return value.const
     if value.is_input and value in value.graph.initializers:
-        raise Refusal(
-            f"'{value.name}' is also a graph input, so a caller may override it", flag="--freeze-initializers"
-        )
+        reason = f"'{value.name}' is also a graph input, so a caller may override it"
+        raise Refusal(reason, flag="--freeze-initializers")
     raise Refusal(f"'{value.name}' is not constant")
 
 

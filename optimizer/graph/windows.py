@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from optimizer.graph.dims import Dim
 from optimizer.graph.ir import Node
-from optimizer.graph.refusal import Refusal
+from optimizer.graph.refusal import Refusal, require
 
 
 class Window(NamedTuple):
@@ -45,10 +45,8 @@ def windows_of(node: Node) -> tuple[Window, ...]:
     if {len(strides), len(dilations), len(output_padding), len(pads) / 2} != {rank} or min(*strides, *dilations) < 1:
         raise Refusal("its strides, dilations or pads do not fit its kernel")
     ceil_mode, transposed = bool(node.attrs.get("ceil_mode")), node.op == "ConvTranspose"
-    if auto_pad != "NOTSET" and any(pads):
-        raise Refusal("it has both auto_pad and pads")
-    if auto_pad != "NOTSET" and ceil_mode:
-        raise Refusal("runtimes disagree on auto_pad with ceil_mode")
+    require(auto_pad == "NOTSET" or not any(pads), "it has both auto_pad and pads")
+    require(auto_pad == "NOTSET" or not ceil_mode, "runtimes disagree on auto_pad with ceil_mode")
     windows = tuple(
         Window(kernel[i], strides[i], dilations[i], pads[i], pads[rank + i], ceil_mode, transposed, output_padding[i])
         for i in range(rank)
@@ -98,8 +96,7 @@ def _kernel_shape(node: Node) -> tuple[int, ...]:
 def _total_padding(window: Window, size: int | None, output: int | None) -> int:
     if window.transposed and output is None:
         return window.span + window.output_padding - window.stride
-    if not window.transposed and window.dilation > 1:
-        raise Refusal("runtimes disagree on auto_pad with dilation")
+    require(window.transposed or window.dilation == 1, "runtimes disagree on auto_pad with dilation")
     if not window.transposed and window.stride == 1:
         return window.span - 1
     if size is None:
@@ -111,7 +108,6 @@ def _total_padding(window: Window, size: int | None, output: int | None) -> int:
 
 
 def _with_total_padding(window: Window, total: int, extra_at_end: bool) -> Window:
-    if total < 0:
-        raise Refusal("its implied padding is negative, on which runtimes disagree")
+    require(total >= 0, "its implied padding is negative, on which runtimes disagree")
     begin = total // 2 if extra_at_end else total - total // 2
     return window._replace(begin=begin, end=total - begin)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from onnx import defs
 
-from optimizer.graph import Refusal
 from optimizer.graph.ir import Node
+from optimizer.graph.refusal import require
 from optimizer.graph.schemas import attribute_defaults, find_schema
 from optimizer.ops.analyses.quantization import QUANTIZATION
 from optimizer.ops.reviewed import REVIEWED_OPS, REVIEWED_OPSET
@@ -100,5 +100,4 @@ def rare_features(node: Node) -> frozenset[str]:
 
 def require_familiar(node: Node, known: Collection[str] = ()) -> None:
     for feature in node.unfamiliar:
-        if feature not in known:
-            raise Refusal(f"the {node.op} '{node.label}' has {feature}, which the rule was not written for")
+        require(feature in known, f"the {node.op} '{node.label}' has {feature}, which the rule was not written for")

@@ -9,6 +9,7 @@ from optimizer.edits.opset.draft import Draft, adapts
 from optimizer.edits.opset.indexing import move_attributes
 from optimizer.graph import Refusal
 from optimizer.graph.operands import constant_tensor
+from optimizer.graph.refusal import require
 from optimizer.graph.tensor import dtype_name, numpy_dtype
 
 _NEW_SETTINGS = {
@@ -25,8 +26,7 @@ _NEW_SETTINGS = {
 def new_settings(draft: Draft) -> None:
     if not draft.rises:
         name, settings = _NEW_SETTINGS[draft.op, draft.opset]
-        if draft.attr(name) in settings:
-            raise Refusal(f"its {name} {draft.attr(name)} needs opset {draft.opset}")
+        require(draft.attr(name) not in settings, f"its {name} {draft.attr(name)} needs opset {draft.opset}")
 
 
 @adapts(v13="Hardmax LogSoftmax Softmax")
@@ -36,8 +36,7 @@ def softmax_axes(draft: Draft) -> None:
     if axis == -1 or (shape is not None and all(dim == 1 for dim in shape[axis:][1:])):
         draft.set("axis", axis % len(shape) if shape else axis)
         return
-    if not draft.rises:
-        raise Refusal("before opset 13 it cannot work on a single axis other than the last")
+    require(draft.rises, "before opset 13 it cannot work on a single axis other than the last")
     source = draft.inputs[0]
     draft.set("axis", -1)
     merged = [dim for dim in shape[axis:] if isinstance(dim, int) and dim] if shape else []
@@ -84,8 +83,8 @@ def _state_clip_limits(draft: Draft) -> None:
 @adapts(v10="Dropout", v12="Dropout")
 def dropout_mask(draft: Draft) -> None:
     """The mask changed its type in opset 10, and what it holds outside training was settled in opset 12."""
-    if any(value.uses for value in draft.node.outputs[1:]):
-        raise Refusal(f"its mask is used, and that changed in opset {max(draft.opset, draft.next_opset)}")
+    is_unused = not any(value.uses for value in draft.node.outputs[1:])
+    require(is_unused, f"its mask is used, and that changed in opset {max(draft.opset, draft.next_opset)}")
     del draft.outputs[1:]
 
 
@@ -95,8 +94,7 @@ def dropout_mode(draft: Draft) -> None:
     if draft.rises:
         move_attributes(draft)
         return
-    if draft.input(2) and draft.array(2).any():
-        raise Refusal("before opset 12 it has no training mode")
+    require(not (draft.input(2) and draft.array(2).any()), "before opset 12 it has no training mode")
     ratio = draft.known_array(1)
     draft.set("ratio", None if ratio is None else ratio.item())
     draft.set("seed", None)
@@ -105,25 +103,21 @@ def dropout_mode(draft: Draft) -> None:
 
 @adapts(v9="BatchNormalization")
 def statistics_of_channels(draft: Draft) -> None:
-    if draft.rises and not draft.attr("spatial"):
-        raise Refusal("from opset 9 on it has no statistics for each position")
-    if not draft.rises and draft.node.input().rank == 1:
-        raise Refusal("before opset 9 it needs an axis of channels")
+    require(not draft.rises or draft.attr("spatial"), "from opset 9 on it has no statistics for each position")
+    require(draft.rises or draft.node.input().rank != 1, "before opset 9 it needs an axis of channels")
     draft.set("spatial", None)
 
 
 @adapts(v14="BatchNormalization")
 def training_outputs(draft: Draft) -> None:
-    if any(draft.outputs[1:]):
-        raise Refusal("it is in training mode, whose outputs changed in opset 14")
+    require(not any(draft.outputs[1:]), "it is in training mode, whose outputs changed in opset 14")
     del draft.outputs[1:]
 
 
 @adapts(v21="GroupNormalization")
 def scale_of_channels(draft: Draft) -> None:
     """Before opset 21, scale and bias hold a number for each group; from then on, one for each channel."""
-    if not draft.rises:
-        raise Refusal("before opset 21 it has no scale for each channel")
+    require(draft.rises, "before opset 21 it has no scale for each channel")
     groups, channels = draft.attr("num_groups"), draft.shape()[1]
     if not isinstance(channels, int):
         raise Refusal("its number of channels is not known")
@@ -142,8 +136,7 @@ def default_axes(draft: Draft) -> None:
 
 @adapts(v29="MeanVarianceNormalization")
 def stable_variance(draft: Draft) -> None:
-    if not draft.rises:
-        raise Refusal("before opset 29 it computes the variance in a way that can give NaN")
+    require(draft.rises, "before opset 29 it computes the variance in a way that can give NaN")
 
 
 @adapts(v8="Max Mean Min Sum")
@@ -169,8 +162,7 @@ def required_addend(draft: Draft) -> None:
 
 @adapts(v29="Gemm")
 def matrices_only(draft: Draft) -> None:
-    if not draft.rises and len(draft.shape()) != 2:
-        raise Refusal("before opset 29 it multiplies only matrices")
+    require(draft.rises or len(draft.shape()) == 2, "before opset 29 it multiplies only matrices")
 
 
 @adapts(v12="Constant")
@@ -260,8 +252,8 @@ def precision_of_the_division(draft: Draft) -> None:
         draft.set("precision", TensorProto.FLOAT if is_narrow else None)
     elif draft.attr("precision") == (TensorProto.FLOAT if is_narrow else scale):
         draft.set("precision", None)
-    elif is_narrow:
-        raise Refusal("before opset 23 it divides in float32, which gives other levels")
+    else:
+        require(not is_narrow, "before opset 23 it divides in float32, which gives other levels")
 
 
 @adapts(v24="Attention")
@@ -283,8 +275,7 @@ def short_mask(draft: Draft) -> None:
         draft.inputs[3] = draft.before("Expand", mask.name, total)
         return
     dtype = draft.dtype(3)
-    if dtype.kind in "iu":
-        raise Refusal("its mask of integers may be shorter than its keys, which needs opset 24")
+    require(dtype.kind not in "iu", "its mask of integers may be shorter than its keys, which needs opset 24")
     missing = draft.before("Sub", total, draft.before("Shape", mask.name, start=-1))
     pads = draft.before("Concat", draft.constant([0]), missing, axis=0)
     hidden = draft.constant(False if dtype.kind == "b" else -np.inf, dtype)

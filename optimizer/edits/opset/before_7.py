@@ -4,6 +4,7 @@ import numpy as np
 
 from optimizer.edits.opset.draft import Draft, adapts
 from optimizer.graph import Refusal
+from optimizer.graph.refusal import require
 from optimizer.graph.schemas import attribute_defaults
 from optimizer.ops.traits import is_training
 
@@ -54,8 +55,7 @@ def _align_second_input(draft: Draft, axis: int) -> None:
 
 @adapts(v7="BatchNormalization Dropout")
 def inference_only(draft: Draft) -> None:
-    if is_training(draft.node) and not draft.attr("is_test"):
-        raise Refusal("it is in training mode, which opset 7 cannot say")
+    require(draft.attr("is_test") or not is_training(draft.node), "it is in training mode, which opset 7 cannot say")
     draft.set("is_test", None)
 
 
@@ -66,8 +66,7 @@ def concat_axis(draft: Draft) -> None:
 
 @adapts(v2="GlobalLpPool LpPool")
 def whole_exponent(draft: Draft) -> None:
-    if draft.attr("p") % 1:
-        raise Refusal("its p is not a whole number")
+    require(draft.attr("p") % 1 == 0, "its p is not a whole number")
     draft.set("p", draft.attr("p"))
 
 

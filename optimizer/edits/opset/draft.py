@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
-from optimizer.graph import Array, Node, Refusal, Value
+from optimizer.graph import Array, Node, Value
 from optimizer.graph.attributes import decode_attribute, encode_attribute
 from optimizer.graph.dims import Shape
 from optimizer.graph.operands import constant_array, known_shape
+from optimizer.graph.refusal import require
 from optimizer.graph.schemas import attribute_defaults, attribute_types
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.ops.elements import numbers
@@ -114,8 +115,7 @@ class Draft:
 
 
 def known_dtype(value: Value) -> int:
-    if not value.dtype:
-        raise Refusal(f"the type of '{value.name}' is not known; declare it in the model's value_info")
+    require(value.dtype, f"the type of '{value.name}' is not known; declare it in the model's value_info")
     return value.dtype
 
 

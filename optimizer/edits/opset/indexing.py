@@ -6,9 +6,10 @@ from onnx import AttributeProto, TensorProto
 from optimizer.edits.opset.draft import Draft, adapts, known_dtype
 from optimizer.graph import Refusal, Value
 from optimizer.graph.operands import MOVED_ATTRIBUTES, known_shape
+from optimizer.graph.refusal import require
 from optimizer.graph.schemas import attribute_types
 from optimizer.graph.tensor import numpy_dtype
-from optimizer.ops.traits import REDUCTIONS
+from optimizer.ops.traits import LAYOUT_OPS, REDUCTIONS
 
 _OTHER_REDUCTIONS = " ".join(REDUCTIONS - {"ReduceSum"})
 
@@ -28,8 +29,7 @@ def empty_axes(draft: Draft) -> None:
 @adapts(v10="Slice")
 def unit_steps(draft: Draft) -> None:
     if not draft.rises and draft.input(4):
-        if (draft.array(4) != 1).any():
-            raise Refusal("before opset 10 it has no steps")
+        require((draft.array(4) == 1).all(), "before opset 10 it has no steps")
         del draft.inputs[4:]
 
 
@@ -55,17 +55,13 @@ def move_attributes(draft: Draft) -> None:
             draft.set(name, None)
         elif not draft.rises and draft.input(moved.position):
             array = draft.array(moved.position)
-            if (kind := attribute_types(draft.op, draft.next_opset)[name]) in (
-                AttributeProto.INT,
-                AttributeProto.FLOAT,
-            ):
-                if array.size != 1:
-                    raise Refusal(f"its {name} is not a single number")
+            kind = attribute_types(draft.op, draft.next_opset)[name]
+            if kind in (AttributeProto.INT, AttributeProto.FLOAT):
+                require(array.size == 1, f"its {name} is not a single number")
                 with np.errstate(over="ignore"):
-                    if kind == AttributeProto.FLOAT and abs(array.astype(np.float32).item() - array.item()) > 0:
-                        raise Refusal(
-                            f"before opset {revision} its {name} is a float32, which cannot hold {array.item()}"
-                        )
+                    rounds = kind == AttributeProto.FLOAT and abs(array.astype(np.float32).item() - array.item()) > 0
+                if rounds:
+                    raise Refusal(f"before opset {revision} its {name} is a float32, which cannot hold {array.item()}")
                 draft.set(name, array.item())
             else:
                 draft.set(name, array.ravel().tolist())
@@ -146,9 +142,7 @@ def negative_indices(draft: Draft) -> None:
 
 
 def _is_never_negative(value: Value) -> bool:
-    while source := value.made_by(
-        "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"
-    ):
+    while source := value.made_by(*LAYOUT_OPS, "Gather", "Identity", "Slice"):
         value = source.input()
     if value.const is not None:
         return bool((value.const.array() >= 0).all())

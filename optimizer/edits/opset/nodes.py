@@ -8,7 +8,8 @@ from optimizer.edits.opset import adapters, before_7, indexing, windows  # noqa:
 from optimizer.edits.opset.draft import ADAPTERS, Draft
 from optimizer.edits.opset.revisions import is_plain
 from optimizer.edits.opset.signature import check_types, fit_signature
-from optimizer.graph import Node, Refusal
+from optimizer.graph import Node
+from optimizer.graph.refusal import require
 from optimizer.graph.schemas import STANDARDIZED, attribute_defaults, attribute_types, find_schema
 
 
@@ -17,10 +18,8 @@ def convert_node(node: Node, version: int) -> list[NodeProto] | None:
     old, new = find_schema(node.op, node.opset), find_schema(node.op, version)
     if (old and old.since_version) == (new and new.since_version):
         return None
-    if new is None:
-        raise Refusal("that opset has no such op")
-    if old is None and node.op not in STANDARDIZED:
-        raise Refusal("it is a custom op, and would become the standard op of that name")
+    require(new, "that opset has no such op")
+    require(old or node.op in STANDARDIZED, "it is a custom op, and would become the standard op of that name")
     draft = Draft(node, version)
     if old is None:
         draft.opset = STANDARDIZED[node.op]
@@ -49,13 +48,13 @@ def _next_revision(op: str, opset: int, target: int) -> int | None:
 
 def _cross(draft: Draft, revision: int) -> None:
     draft.opset, draft.next_opset = (revision - 1, revision) if draft.rises else (revision, revision - 1)
-    if (draft.op, revision) not in ADAPTERS and not is_plain(draft.op, revision):
-        raise Refusal(f"opset {revision} changed that op in a way that opt does not know")
+    is_known = (draft.op, revision) in ADAPTERS or is_plain(draft.op, revision)
+    require(is_known, f"opset {revision} changed that op in a way that opt does not know")
     for adapt in ADAPTERS.get((draft.op, revision), ()):
         adapt(draft)
     if not draft.rises:
         for name in sorted(attribute_types(draft.op, revision).keys() - attribute_types(draft.op, revision - 1)):
-            if draft.attr(name) != attribute_defaults(draft.op, revision).get(name):
-                raise Refusal(f"it has no attribute '{name}' there")
+            is_default = draft.attr(name) == attribute_defaults(draft.op, revision).get(name)
+            require(is_default, f"it has no attribute '{name}' there")
             draft.set(name, None)
     draft.opset = draft.next_opset

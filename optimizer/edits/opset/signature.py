@@ -6,6 +6,7 @@ from onnx import TensorProto, TypeProto, defs
 
 from optimizer.edits.opset.draft import Draft, known_dtype
 from optimizer.graph import Refusal, Value
+from optimizer.graph.refusal import require
 from optimizer.graph.tensor import dtype_name, onnx_dtype
 
 Formal = defs.OpSchema.FormalParameter
@@ -25,8 +26,8 @@ def fit_signature(draft: Draft, schema: defs.OpSchema) -> None:
             if not is_given and (formal.option == formal.option.Single or len(names) <= index < fewest):
                 raise Refusal(f"it needs the {kind} '{formal.name}' there")
     for name in draft.attributes:
-        if name not in schema.attributes and not name.startswith("__"):  # such names are free for a tool's own use
-            raise Refusal(f"it has no attribute '{name}' there")
+        # Names that start with two underscores are free for a tool's own use.
+        require(name in schema.attributes or name.startswith("__"), f"it has no attribute '{name}' there")
 
 
 def check_types(draft: Draft, old: defs.OpSchema | None, new: defs.OpSchema) -> None:

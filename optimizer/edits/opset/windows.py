@@ -4,6 +4,7 @@ import numpy as np
 
 from optimizer.edits.opset.draft import Draft, adapts
 from optimizer.graph import Refusal
+from optimizer.graph.refusal import require
 from optimizer.graph.windows import window_attributes, windows_of
 
 
@@ -56,8 +57,7 @@ def upsample_as_resize(draft: Draft) -> None:
 @adapts(v11="Resize")
 def sample_positions(draft: Draft) -> None:
     """The first Resize places its samples in another way than the later default."""
-    if not draft.rises:
-        raise Refusal("before opset 11 it places its samples in another way")
+    require(draft.rises, "before opset 11 it places its samples in another way")
     if draft.attr("mode") == "nearest":
         draft.set("nearest_mode", "floor" if draft.node.op == "Upsample" else _first_nearest_mode(draft))
     draft.set("coordinate_transformation_mode", "asymmetric")
@@ -69,9 +69,8 @@ def _first_nearest_mode(draft: Draft) -> str:
     scales = draft.array(1)
     if (scales >= 1).all():
         return "floor"
-    if (scales <= 1).all():
-        return "ceil"
-    raise Refusal("it both enlarges and shrinks, which no later rounding mode reproduces")
+    require((scales <= 1).all(), "it both enlarges and shrinks, which no later rounding mode reproduces")
+    return "ceil"
 
 
 @adapts(v13="Resize")

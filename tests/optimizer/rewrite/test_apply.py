@@ -149,6 +149,16 @@ def test_a_replacement_of_another_type_or_shape_is_a_fault(wrong):
     assert not s.model.changed
 
 
+@pytest.mark.parametrize("source, claimed", [(np.zeros(4, np.float32), (3,)), (np.zeros(3, np.float32), (4,))])
+def test_a_claimed_shape_neither_hides_a_fault_nor_goes_unchecked(source, claimed):
+    s = Subject(TWICE.format("float[3] y"))
+    patch = s.patch("a")
+    patch.claim_shape(new := patch.op("Neg", source), claimed)
+    with pytest.raises(FaultyPatchError):
+        apply(patch.replace(s["a"], new))
+    assert not s.model.changed
+
+
 def test_only_a_lowering_pass_removes_a_marked_node():
     s = Subject(TWICE.format("float[3] y"))
     patch = s.patch("a")
