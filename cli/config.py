@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from optimizer.errors import UsageError, unknown_name
+from optimizer.errors import UsageError, concerning, unknown_name
 
 CONFIG_PATH = "opt.config"
 """The key under which the context's `meta` holds the file that was read."""
@@ -52,16 +52,10 @@ def _nearest_pyproject() -> Path | None:
 
 
 def _read_table(path: Path, explicit: bool) -> dict[str, Any]:
-    import tomllib
+    from optimizer.targets.profile import read_toml
 
-    try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text, which TOML has to be; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    with concerning(str(path)):
+        document = read_toml(path)
     tools = document.get("tool")
     table = tools.get("opt") if isinstance(tools, dict) else None
     if table is None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
+from click.shell_completion import CompletionItem
 
 from .config import apply_config
 
@@ -43,8 +44,6 @@ def complete_passes(context: click.Context, parameter: click.Parameter, incomple
 
 
 def _complete_targets(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[Any]:
-    from click.shell_completion import CompletionItem
-
     from optimizer.targets import BUILT_IN
 
     names = [name for name in sorted(BUILT_IN) if name.startswith(incomplete)]

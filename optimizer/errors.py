@@ -1,6 +1,7 @@
 """The ways in which a job can fail, each with its exit code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -55,6 +56,15 @@ def explained(error: Exception) -> OptError:
 
 
 VERDICT_ERRORS: dict[str, type[OptError]] = {"failed": MismatchError, "inconclusive": InconclusiveError}
+
+
+@contextmanager
+def concerning(subject: str) -> Iterator[None]:
+    """Name the subject in any usage error about it."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{subject}: {error}") from None
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from optimizer.errors import UsageError, unknown_name
+from optimizer.errors import UsageError, concerning, unknown_name
 from optimizer.rewrite import Pass
 from optimizer.rewrite.driver import Rewriter, Step
 from optimizer.rewrite.options import build_options, normalized_name, parse_pass_requests
@@ -12,7 +12,7 @@ from optimizer.rewrite.registry import find_pass
 from optimizer.runtime.launch import BACKENDS
 from optimizer.targets import Target
 from optimizer.targets.profile import INHERITED, read_target
-from optimizer.targets.settings import as_table, at_key
+from optimizer.targets.settings import as_table
 
 
 class Pipeline(NamedTuple):
@@ -43,9 +43,8 @@ def load_target(name_or_path: str | os.PathLike[str]) -> Target:
     """A built-in target, or the profile in a TOML file."""
     target = read_target(name_or_path, _check_passes)
     if target.runtime not in BACKENDS:
-        raise UsageError(
-            f"profile '{name_or_path}': key 'runtime': {unknown_name('runtime', target.runtime, BACKENDS)}"
-        )
+        error = unknown_name("runtime", target.runtime, BACKENDS)
+        raise UsageError(f"profile '{name_or_path}': key 'runtime': {error}")
     return target
 
 
@@ -80,14 +79,14 @@ def _check_passes(settings: dict[str, Any]) -> None:
     """Check the passes and their options, and spell their names as the registry does."""
 
     for key in ("pipeline", "passes"):
-        with at_key(key):
+        with concerning(f"key '{key}'"):
             for name, options in parse_pass_requests(entry for entry in settings.get(key, ()) if entry != INHERITED):
                 build_options(name, find_pass(name).options, options)
-    with at_key("skip"):
+    with concerning("key 'skip'"):
         settings["skip"] = [find_pass(name).name for name in settings.get("skip", ())]
     by_pass: dict[str, dict[str, object]] = {}
     for name, options in settings.get("options", {}).items():
-        with at_key(f"options.{name}"):
+        with concerning(f"key 'options.{name}'"):
             definition = find_pass(name)
             build_options(definition.name, definition.options, as_table(options))
         for key, setting in options.items():

@@ -1,7 +1,5 @@
 """What `optimize` returns."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path

@@ -76,8 +76,8 @@ class Settings(NamedTuple):
                 raise UsageError(f"--{name} must be finite and {'positive' if name == 'timeout' else 'not negative'}")
         if not isinstance(settings.plan, bool | None):
             refuse_model_name(settings.plan)
-        if settings.failing_inputs is not None:
-            _check_failing_inputs(settings.failing_inputs)
+        if (path := settings.failing_inputs) and os.path.isfile(path) and Path(path).suffix.lower() != ".npz":
+            raise UsageError(f"--failing-inputs: {path} is not a .npz file, and would be overwritten")
         return settings
 
     def state_pairs(self) -> list[tuple[str, str]]:
@@ -119,11 +119,6 @@ def refuse_model_name(plan: PathLike) -> None:
 
 def _listed(item: Any) -> list[Any]:
     return list(item) if isinstance(item, Iterable) and not isinstance(item, str | Mapping) else [item]
-
-
-def _check_failing_inputs(path: PathLike) -> None:
-    if os.path.isfile(path) and Path(path).suffix.lower() != ".npz":
-        raise UsageError(f"--failing-inputs: {path} is not a .npz file, and would be overwritten")
 
 
 def _test_shapes(given: ShapeSettings, graph: GraphProto) -> dict[str, tuple[int, ...]]:

@@ -41,7 +41,9 @@ def set_input_shapes(
     edited = skeleton.copy()
     graph = edited.proto.graph
     given_names = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
-    _check_dimension_names(input_dimension_names(graph) | given_names, dims or {})
+    known = input_dimension_names(graph) | given_names
+    if unknown := [name for name in dims or () if name not in known]:
+        raise UsageError(f"--dim: {unknown_name('input dimension', unknown[0], known)}")
     implied: dict[str, set[int]] = {}
     overrides_fixed = False
     for info in graph.input:
@@ -152,12 +154,6 @@ def _set_shape(info: ValueInfoProto, shape: Sequence[int | str | None], implied:
         elif was_fixed:
             dim.ClearField("dim_value")
     return overrides_fixed
-
-
-def _check_dimension_names(known: set[str], dims: Mapping[str, int]) -> None:
-    for name in dims:
-        if name not in known:
-            raise UsageError(f"--dim: {unknown_name('input dimension', name, known)}")
 
 
 def _forget_declared_sizes(model: ModelProto) -> None:

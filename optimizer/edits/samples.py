@@ -4,9 +4,8 @@ import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
-from optimizer.graph import Refusal
+from optimizer.graph import Model, Node, Refusal, Value
 from optimizer.graph.dims import Dim, exact_quotient
-from optimizer.graph.ir import Model, Node, Value
 from optimizer.ops.arguments import pads_of, pads_operand, reduced_axes
 from optimizer.ops.elements import INTEGER_RANGES, numbers, numbers_operand
 from optimizer.ops.traits import (

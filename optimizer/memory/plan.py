@@ -1,7 +1,5 @@
 """A static memory plan: an address for every tensor that the model computes."""
 
-from __future__ import annotations
-
 from collections.abc import Container
 from typing import Any, NamedTuple
 

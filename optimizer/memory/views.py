@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from optimizer.graph import Model, Node, Value
@@ -70,8 +71,7 @@ class Views:
         self._demands: dict[Value, Demand] = {}
 
     def all_edges(self) -> Iterator[Edge]:
-        for edges in self.edges.values():
-            yield from edges
+        return chain.from_iterable(self.edges.values())
 
     def element(self, value: Value) -> int:
         return element_size(value.dtype, self.memory.element_bytes)

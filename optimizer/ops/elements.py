@@ -7,11 +7,9 @@ from typing import Any, cast
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Refusal
+from optimizer.graph import Node, Refusal, Value, require
 from optimizer.graph.dims import Dim, unknown
-from optimizer.graph.ir import Node, Value
 from optimizer.graph.operands import MOVED_ATTRIBUTES, constant_tensor
-from optimizer.graph.refusal import require
 from optimizer.graph.tensor import WIDE_FLOATS, Array, numpy_dtype
 from optimizer.ops.traits import RESHAPES
 

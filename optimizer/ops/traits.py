@@ -2,8 +2,7 @@
 
 from onnx import TensorProto
 
-from optimizer.graph import Value
-from optimizer.graph.ir import Node
+from optimizer.graph import Node, Value
 from optimizer.graph.operands import MOVED_ATTRIBUTES
 from optimizer.graph.schemas import is_standard
 from optimizer.ops.registry import OPS

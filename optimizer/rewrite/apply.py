@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from optimizer.graph import Graph, Node, Shape, Value
+from optimizer.graph import Graph, Node, Shape, Value, require
 from optimizer.graph.ir import SINK, standard_opset
 from optimizer.graph.proto.read import connect
-from optimizer.graph.refusal import require
 from optimizer.ops.analyses.effect import Effect, Redirection
 from optimizer.rewrite.guards import check_effect
 from optimizer.rewrite.patch import Patch

@@ -1,10 +1,9 @@
 """Running passes over a model until they find nothing more, and keeping a record of what they did."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
@@ -81,12 +80,10 @@ class Rewriter:
         self.log: list[Rewrite] = []
         self.faults: list[str] = []
         """Rules that raised or never settled. They cannot have harmed the graph, since rules do not change it."""
-        self._target = target
-        self._runtime = runtime
+        self._new_context = partial(Context, model, target, runtime=runtime, shared={})
         self._skip = set(skip)
         self._progress = progress
         self._shuffle = shuffle
-        self._shared: dict[object, Any] = {}
         self._clock = 0
         self._refreshed_at = self._analysed_at = -1
         self._walked: tuple[int, list[Node]] = -1, []
@@ -132,16 +129,8 @@ class Rewriter:
         if self._analysed_at != self._clock:
             self._analysed_at = self._clock
             self.model.analyses.clear()
-        context = Context(
-            self.model,
-            self._target,
-            step.options,
-            self._runtime,
-            step.figures,
-            step.is_asked_for,
-            step.notes,
-            {},
-            self._shared,
+        context = self._new_context(
+            step.options, figures=step.figures, is_asked_for=step.is_asked_for, notes=step.notes
         )
         rules = [rule for rule in step.definition.rules if rule.name not in self._skip]
         self._sweep_nodes(step, [rule for rule in rules if rule.ops is not None], context)

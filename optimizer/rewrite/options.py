@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, NewType, TypeVar
 
-from optimizer.errors import UsageError, unknown_name
+from optimizer.errors import UsageError, concerning, unknown_name
 from optimizer.units import parse_size
 
 T = TypeVar("T")
@@ -66,10 +66,8 @@ def build_options(owner: str, declared: type[Any] | None, settings: Mapping[str,
         field = fields.get(normalized_name(key))
         if field is None:
             raise unknown_name(f"option of {owner}", key, fields)
-        try:
+        with concerning(f"option '{key}' of {owner}"):
             converted[field.name] = _convert(setting, hints[field.name], field.metadata.get("minimum"))
-        except UsageError as error:
-            raise UsageError(f"option '{key}' of {owner}: {error}") from None
     return declared(**converted) if declared else None
 
 

@@ -35,7 +35,7 @@ def all_facts(model: Model) -> list[object]:
     facts: list[object] = [model.graph.demands.copy()]
     for graph in model.graph.graphs():
         values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
-        facts += dict(graph.floors), [(value.dtype, value.shape, value.data, value.container) for value in values]
+        facts += dict(graph.floors), list(map(facts_of, values))
     return facts
 
 

@@ -8,11 +8,9 @@ from typing import TypeAlias
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Refusal
+from optimizer.graph import Array, Graph, Node, Refusal, Value
 from optimizer.graph.dims import Dim, Expr, bounds, leaves, unknown
-from optimizer.graph.ir import Graph, Node, Value
 from optimizer.graph.operands import fixed_shape, known_shape
-from optimizer.graph.tensor import Array
 from optimizer.ops.arguments import permutation, reduced_axes, sliced, split_sizes
 from optimizer.ops.elements import INTEGER_RANGES, floats, named_elements, numbers
 from optimizer.ops.floors import larger, note_floor, ordered, smaller, truncated_quotient

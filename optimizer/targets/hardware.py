@@ -9,9 +9,9 @@ from optimizer.graph.windows import Window, windows_of
 from optimizer.targets.target import Target, WindowLimits
 
 
-def is_hardware_op(node: Node, target: Target) -> bool:
+def is_hardware_op(node: Node | None, target: Target) -> bool:
     """Whether the profile describes hardware for the node's op, and the node is proven to be within its limits."""
-    return node.op in target.limits.windows and not hardware_obstacles(node, target)
+    return node is not None and node.op in target.limits.windows and not hardware_obstacles(node, target)
 
 
 def hardware_obstacles(node: Node, target: Target) -> list[str]:

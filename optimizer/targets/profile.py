@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from optimizer.errors import UsageError, unknown_name
-from optimizer.targets.settings import PROFILE, WINDOW_OPS, at_key, read_settings
+from optimizer.errors import UsageError, concerning, unknown_name
+from optimizer.targets.settings import PROFILE, WINDOW_OPS, read_settings
 from optimizer.targets.target import Limits, Target, WindowLimits
 
 BUILT_IN = ("cpu", "vpu", "cldnn", "gna")
@@ -42,19 +42,16 @@ def _read_layers(name_or_path: str | os.PathLike[str], check: _Check) -> dict[Pa
     path = _locate(os.fspath(name_or_path), Path())
     layers: dict[Path, dict[str, Any]] = {}
     while True:
-        try:
-            settings = layers[path.resolve()] = _read_profile(path)
+        with concerning(f"profile '{path}'"):
+            settings = layers[path.resolve()] = {"name": path.stem} | read_settings(read_toml(path), PROFILE)
             if path.parent != _FOLDER:  # a run on a built-in target need not import passes that it does not use
                 check(settings)
             if path == _FOLDER / "cpu.toml":
                 return layers
-            with at_key("extends"):
-                parent = _locate(settings.get("extends", "cpu"), path.parent)
-                if parent.resolve() in layers:
-                    raise UsageError(f"the profiles extend each other in a circle, through '{parent}'")
-        except UsageError as error:
-            raise UsageError(f"profile '{path}': {error}") from None
-        path = parent
+            with concerning("key 'extends'"):
+                path = _locate(settings.get("extends", "cpu"), path.parent)
+                if path.resolve() in layers:
+                    raise UsageError(f"the profiles extend each other in a circle, through '{path}'")
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -70,16 +67,16 @@ def _locate(name: str, folder: Path) -> Path:
     raise unknown_name("target", name.lower(), BUILT_IN)
 
 
-def _read_profile(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
+    """Its errors leave it to the caller to name the file."""
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UsageError(f"cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError("it is not UTF-8 text, which TOML requires; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"it is not valid TOML: {error}") from None
-    return {"name": path.stem} | read_settings(table, PROFILE)
 
 
 def _extended(base: Target, settings: Mapping[str, Any]) -> Target:

@@ -1,10 +1,9 @@
 """The keys that a profile may have, and the values that each takes."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from optimizer.errors import UsageError, unknown_name
+from optimizer.errors import UsageError, concerning, unknown_name
 from optimizer.units import parse_size
 
 FORMAT = 1
@@ -14,22 +13,13 @@ Reader: TypeAlias = Callable[[Any], Any]
 Schema: TypeAlias = Mapping[str, "Reader | Schema"]
 
 
-@contextmanager
-def at_key(key: str) -> Iterator[None]:
-    """Name the key in any error about its value."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"key '{key}': {error}") from None
-
-
 def read_settings(table: Any, schema: Schema, prefix: str = "") -> dict[str, Any]:
     """Check a table and convert its values. Keys may be in any letter case, and have hyphens for underscores."""
     names = {name.lower(): name for name in schema}
     settings: dict[str, Any] = {}
     for key, setting in table.items():
         name = names.get(key.strip().lower().replace("-", "_"))
-        with at_key(prefix + key):
+        with concerning(f"key '{prefix}{key}'"):
             if name is None:
                 raise _unknown_key(key, schema)
             if name in settings:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from optimizer.errors import UsageError, unknown_name
+from optimizer.errors import UsageError, concerning, unknown_name
 from optimizer.graph import Model, Value
 from optimizer.graph.tensor import dtype_name
 from optimizer.targets.target import Target
@@ -14,7 +14,7 @@ def with_state(target: Target, model: Model, pairs: Sequence[tuple[str, str]]) -
     inputs = {value.name: value for value in model.graph.inputs if value.const is None}
     state: list[tuple[str, str]] = []
     for output, source in dict.fromkeys((output, source) for output, source in pairs):
-        try:
+        with concerning(f"--state {output}={source}"):
             if output not in outputs and output in inputs and source in outputs:
                 raise UsageError(f"the output comes first; write {source}={output}")
             if output not in outputs:
@@ -24,8 +24,6 @@ def with_state(target: Target, model: Model, pairs: Sequence[tuple[str, str]]) -
             if clash := next((pair for pair in state if pair[0] == output or pair[1] == source), None):
                 raise UsageError(f"one of the two is already in the pair {'='.join(clash)}")
             _check_same_buffer(outputs[output], inputs[source])
-        except UsageError as error:
-            raise UsageError(f"--state {output}={source}: {error}") from None
         state.append((output, source))
     return target._replace(state=tuple(state))
 

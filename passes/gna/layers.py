@@ -3,12 +3,11 @@
 import math
 from enum import Enum
 
-from optimizer.graph import Dim, Node, Shape, Value
+from optimizer.graph import Dim, Node, Refusal, Shape, Value
 from optimizer.graph.operands import known_shape
 from optimizer.memory.layout import DEVICE_FLOATS
 from optimizer.ops.arguments import AxisSlice, axis_slices
 from optimizer.ops.traits import GLOBAL_POOLS, LAYOUT_OPS, POOLS
-from optimizer.rewrite import Refusal
 from optimizer.targets import Target
 
 IDENTITY_MARK = "identity activation"

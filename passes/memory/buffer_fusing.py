@@ -6,8 +6,7 @@ from typing import Any
 
 from optimizer.graph import Graph, Node
 from optimizer.ops.arguments import permutation
-from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, rule
-from optimizer.rewrite.registry import find_rule
+from optimizer.rewrite import Context, Pass, Patch, Refusal, find_rule, graph_rule, rule
 from optimizer.rewrite.reshapes import reshape_to
 
 from .recording import record_views

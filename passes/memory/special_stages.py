@@ -63,13 +63,9 @@ def _wanted_copies(views: Views, edges: list[Edge], options: Options) -> dict[Ed
             continue
         if reason := views.copies.get(edge):
             copies[edge] = reason if edge in views.optional else f"required copy: {reason}"
-        elif not options.eliminate and edge.kind == "join" and _comes_from_hardware(views, edge.source):
+        elif not options.eliminate and edge.kind == "join" and is_hardware_op(edge.source.producer, views.target):
             copies[edge] = f"{OPTIONAL}'{edge.source.name}' comes from a hardware op"
     return copies
-
-
-def _comes_from_hardware(views: Views, value: Value) -> bool:
-    return value.producer is not None and is_hardware_op(value.producer, views.target)
 
 
 def _copies_result(views: Views, edge: Edge) -> bool:

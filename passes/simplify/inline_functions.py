@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
-from onnx import FunctionProto, ModelProto, TensorProto
+from onnx import FunctionProto, OperatorSetIdProto, TensorProto
 
 from optimizer.errors import ModelError
 from optimizer.graph import Graph, Model, Node
@@ -58,7 +58,7 @@ def inline_calls(graph: Graph, context: Context[Options]) -> Iterator[Patch | Re
             reason = f"inlining would add about {format_size(growth)}; pass -p inline-functions:max-growth={growth}"
             require(fits or sites[key] == 1, reason)
             if imports := _missing_imports(functions[key], functions, model):
-                yield Patch(call).edit_header(lambda header: _add_imports(header, imports))
+                yield Patch(call).edit_header(lambda header: header.opset_import.extend(imports))
             patch = _inlined(call, functions[key])
         except Refusal as refusal:
             yield refusal.at(call)
@@ -109,7 +109,7 @@ def _blob_bytes(tensor: TensorProto, model: Model) -> int:
     return blob.length if blob else 0
 
 
-def _missing_imports(function: FunctionProto, functions: _Functions, model: Model) -> dict[str, int]:
+def _missing_imports(function: FunctionProto, functions: _Functions, model: Model) -> list[OperatorSetIdProto]:
     """The opsets that the model must import for the body, whose ops must mean the same under the model's own."""
     theirs, ours = opsets_of(function), model.opsets
     missing = {}
@@ -124,12 +124,7 @@ def _missing_imports(function: FunctionProto, functions: _Functions, model: Mode
                 version and version == revision(node.op_type, ours, domain),
                 f"its function has {node.op_type} of opset {theirs[domain]}, and the model has opset {ours[domain]}",
             )
-    return missing
-
-
-def _add_imports(header: ModelProto, imports: Mapping[str, int]) -> None:
-    for domain, version in imports.items():
-        header.opset_import.add(domain=domain, version=version)
+    return [OperatorSetIdProto(domain=domain, version=version) for domain, version in missing.items()]
 
 
 def _inlined(call: Node, function: FunctionProto) -> Patch:

@@ -9,9 +9,8 @@ from onnx import TensorProto
 from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array
 from optimizer.graph.tensor import numpy_dtype
-from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
-from optimizer.rewrite import Patch, require, rule
+from optimizer.rewrite import Patch, require, require_no_step_after, rule
 from optimizer.rewrite.patch import replace_with_op
 
 from .facts import broadcasts_into, scalar

@@ -7,9 +7,8 @@ from onnx import TensorProto
 
 from optimizer.edits.opset.draft import Draft, adapts
 from optimizer.edits.opset.indexing import move_attributes
-from optimizer.graph import Refusal
+from optimizer.graph import Refusal, require
 from optimizer.graph.operands import constant_tensor
-from optimizer.graph.refusal import require
 from optimizer.graph.tensor import dtype_name, numpy_dtype
 
 _NEW_SETTINGS = {

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
-from optimizer.graph import Array, Node, Value
+from optimizer.graph import Array, Node, Shape, Value, require
 from optimizer.graph.attributes import decode_attribute, encode_attribute
-from optimizer.graph.dims import Shape
 from optimizer.graph.operands import constant_array, known_shape
-from optimizer.graph.refusal import require
 from optimizer.graph.schemas import attribute_defaults, attribute_types
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.ops.elements import numbers

@@ -4,9 +4,8 @@ import numpy as np
 from onnx import AttributeProto, TensorProto
 
 from optimizer.edits.opset.draft import Draft, adapts, known_dtype
-from optimizer.graph import Refusal, Value
+from optimizer.graph import Refusal, Value, require
 from optimizer.graph.operands import MOVED_ATTRIBUTES, known_shape
-from optimizer.graph.refusal import require
 from optimizer.graph.schemas import attribute_types
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.ops.traits import LAYOUT_OPS, REDUCTIONS

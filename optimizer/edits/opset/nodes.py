@@ -8,8 +8,7 @@ from optimizer.edits.opset import adapters, before_7, indexing, windows  # noqa:
 from optimizer.edits.opset.draft import ADAPTERS, Draft
 from optimizer.edits.opset.revisions import is_plain
 from optimizer.edits.opset.signature import check_types, fit_signature
-from optimizer.graph import Node
-from optimizer.graph.refusal import require
+from optimizer.graph import Node, require
 from optimizer.graph.schemas import STANDARDIZED, attribute_defaults, attribute_types, find_schema
 
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from onnx import TensorProto, TypeProto, defs
 
 from optimizer.edits.opset.draft import Draft, known_dtype
-from optimizer.graph import Refusal, Value
-from optimizer.graph.refusal import require
+from optimizer.graph import Refusal, Value, require
 from optimizer.graph.tensor import dtype_name, onnx_dtype
 
 Formal = defs.OpSchema.FormalParameter

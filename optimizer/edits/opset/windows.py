@@ -3,8 +3,7 @@
 import numpy as np
 
 from optimizer.edits.opset.draft import Draft, adapts
-from optimizer.graph import Refusal
-from optimizer.graph.refusal import require
+from optimizer.graph import Refusal, require
 from optimizer.graph.windows import window_attributes, windows_of
 
 

@@ -1,7 +1,6 @@
 """Static allocation: give buffers with known lifetimes offsets in one arena that is as small as possible."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -29,21 +28,13 @@ class Allocation(NamedTuple):
     lower_bound: int
 
 
-def lower_bound(buffers: Sequence[Buffer]) -> int:
-    """Return the most bytes that are live at once."""
-    changes = (-buffers[index].size if ends else buffers[index].size for ends, index in _events(buffers))
-    return max(accumulate(changes), default=0)
-
-
-def allocate(buffers: Sequence[Buffer], alignment: int = 1, steps: int = DEFAULT_STEPS) -> Allocation:
-    """Place the buffers, with sizes rounded up to `alignment`. The same arguments always give the same result.
+def allocate(buffers: Sequence[Buffer], steps: int = DEFAULT_STEPS) -> Allocation:
+    """Place the buffers. The same arguments always give the same result.
 
     A greedy placement is kept if it meets the lower bound. Otherwise a search improves on it for up to about `steps`
     steps (the attempt under way is finished), and for far fewer if the gap is narrow or the buffers are many.
     With `steps=0` there is no search. A buffer with no bytes or no lifetime gets offset 0.
     """
-    if alignment < 1:
-        raise ValueError(f"the alignment must be at least 1, not {alignment}")
     for index, (start, end, size) in enumerate(buffers):
         if size < 0 or end < start:
             raise ValueError(f"buffer {index} has a negative size or lifetime: {size} bytes over [{start}, {end})")
@@ -51,14 +42,14 @@ def allocate(buffers: Sequence[Buffer], alignment: int = 1, steps: int = DEFAULT
     if not occupying:
         return Allocation([0] * len(buffers), 0, 0)
     occupying.sort(key=lambda index: buffers[index].start)
-    padded = [-(-buffers[index].size // alignment) * alignment for index in occupying]
-    if sum(padded) > MAX_TOTAL_SIZE:
-        raise ValueError(f"the buffers add up to {sum(padded)} bytes; the limit is {MAX_TOTAL_SIZE}")
+    sizes = [buffers[index].size for index in occupying]
+    if sum(sizes) > MAX_TOTAL_SIZE:
+        raise ValueError(f"the buffers add up to {sum(sizes)} bytes; the limit is {MAX_TOTAL_SIZE}")
 
     problem = Problem(
         starts=np.array([buffers[index].start for index in occupying], dtype=np.int64),
         ends=np.array([buffers[index].end for index in occupying], dtype=np.int64),
-        sizes=np.array(padded, dtype=np.int64),
+        sizes=np.array(sizes, dtype=np.int64),
     )
     placement = place(problem, steps)
     offsets = np.zeros(len(buffers), dtype=np.int64)

@@ -4,8 +4,6 @@ Tensors of one size are first chained into cells, which never costs memory. Then
 which may: the larger cell has to live as long as all that it holds.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_right
 
 from optimizer.graph import Node, Value

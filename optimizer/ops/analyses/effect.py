@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from optimizer.graph import Model
-from optimizer.graph.ir import Node, Value
+from optimizer.graph import Model, Node, Value
 from optimizer.ops.traits import MEASURES
 
 _MOST_SURVIVORS = 64  # more than any pattern has; keeps a pass linear where a patch drops an operand

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable
 
-from optimizer.graph import Refusal, Value, require
+from optimizer.graph import Graph, Node, Refusal, Value, require
 from optimizer.graph.dims import Dim, Shape, unknown, unknown_shape, with_dim
-from optimizer.graph.ir import Graph, Node
 from optimizer.graph.operands import fixed_shape, known_shape
 from optimizer.graph.refusal import Contradiction
 from optimizer.ops.arguments import (

@@ -23,12 +23,11 @@ def _reshape(node: Node) -> Shape | None:
     target, source = dims_operand(node, "shape"), node.input().shape
     if target is None:
         return None
-    copies = not node.attrs.get("allowzero")
     is_filled = source is not None and are_positive(node.graph, source)
-    dims = [_reshaped_dim(node, target, axis) if copies else _literal_dim(node, d) for axis, d in enumerate(target)]
+    dims = [_reshaped_dim(node, target, axis) for axis in range(len(target))]
     open_axes = [axis for axis, dim in enumerate(dims) if dim is None]
     others = [dim for dim in dims if dim is not None]
-    if is_filled or (-1 in target and copies):
+    if is_filled or (-1 in target and not node.attrs.get("allowzero")):
         for dim in others:
             note_floor(node, dim, 1)
     if source is not None and len(open_axes) <= 1:
@@ -78,13 +77,11 @@ def _remaining_size(node: Node, source: Shape, others: Sequence[Dim]) -> Dim:
     return size
 
 
-def _literal_dim(node: Node, item: Dim) -> Dim | None:
-    return item if ordered(node.graph, 0, item) else None
-
-
 def _reshaped_dim(node: Node, target: Shape, axis: int) -> Dim | None:
     """The size that one item of the target gives, where 0 copies the input's size. None if the rest settles it."""
     item, source = target[axis], node.input().shape
+    if node.attrs.get("allowzero"):
+        return item if ordered(node.graph, 0, item) else None
     copied = source[axis] if source is not None and axis < len(source) else None
     if item == 0:
         return copied

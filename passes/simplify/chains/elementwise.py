@@ -7,10 +7,9 @@ import numpy as np
 from optimizer.graph import Array, Node, Shape, Value
 from optimizer.graph.operands import operand
 from optimizer.graph.tensor import WIDE_FLOATS, numpy_dtype
-from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.traits import BROADCASTING
-from optimizer.rewrite import Patch, require, rule
+from optimizer.rewrite import Patch, require, require_no_step_after, rule
 from optimizer.rewrite.patch import Operand, replace_with_copy, replace_with_op
 from optimizer.runtime.onnxruntime.traps import require_plain_normalization
 

@@ -3,11 +3,10 @@
 from optimizer.graph import Node
 from optimizer.graph.operands import known_shape
 from optimizer.graph.tensor import WIDE_FLOATS
-from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.arguments import reduced_axes
 from optimizer.ops.traits import REDUCTIONS, RESHAPES
-from optimizer.rewrite import Patch, rule
+from optimizer.rewrite import Patch, require_no_step_after, rule
 from optimizer.rewrite.patch import replace_with_copy
 
 from ..facts import has_constant_operands, private_producer

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from optimizer.graph import Node, Value
-from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.arguments import axis_of, pads_of, pads_operand, ranges_of, reduced_axes
 from optimizer.ops.traits import BROADCASTING, REDUCTIONS, UNARY
-from optimizer.rewrite import Patch, require
+from optimizer.rewrite import Patch, require, require_no_step_after
 
 from ..facts import has_constant_operands
 from ..pieces import make_slice

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Tensor, Value
+from optimizer.graph import Refusal, Tensor, Value, require
 from optimizer.ops.traits import MOVES
-from optimizer.rewrite import Refusal, require
 from optimizer.runtime.child import Runtime
 from optimizer.runtime.errors import RunError
 

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Array, Node, Tensor
+from optimizer.graph import Array, Node, Refusal, Tensor, require
 from optimizer.graph.operands import fixed_shape
 from optimizer.graph.tensor import FLOATS, numpy_dtype
 from optimizer.ops.analyses.rounding import rounding_step_after
 from optimizer.ops.arguments import permutation, reduced_axes, sliced
 from optimizer.ops.elements import EXACT_ARITHMETIC, INTEGERS
 from optimizer.ops.traits import MEASURES, RESHAPES
-from optimizer.rewrite import Refusal, require
 
 Kernel = Callable[..., Any]
 """Takes the node and its inputs as arrays, and returns an array or a list of them."""

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optimizer.graph import Array, Node, Value
+from optimizer.graph import Array, Node, Refusal, Value, require
 from optimizer.graph.operands import constant_array
 from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import is_channelwise
-from optimizer.rewrite import Refusal, require
 
 from ..chains.elementwise import constant_operand
 from ..facts import ends_fused_idiom, has_constant_operands

@@ -2,10 +2,9 @@
 
 from optimizer.graph import Node, Value
 from optimizer.graph.tensor import FLOATS
-from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.arguments import permutation
 from optimizer.ops.traits import RESHAPES
-from optimizer.rewrite import Patch, require, rule
+from optimizer.rewrite import Patch, require, require_no_step_after, rule
 from optimizer.rewrite.patch import replace_with_op
 
 from ..facts import broadcasts_into, private_producer

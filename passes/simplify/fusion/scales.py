@@ -6,9 +6,8 @@ from optimizer.graph import Array, Node, Value
 from optimizer.graph.operands import constant_array
 from optimizer.graph.tensor import WIDE_FLOATS
 from optimizer.graph.windows import windows_of
-from optimizer.ops.analyses.rounding import require_no_step_after
 from optimizer.ops.traits import LAYOUT_OPS
-from optimizer.rewrite import Patch, require, rule
+from optimizer.rewrite import Patch, require, require_no_step_after, rule
 from optimizer.rewrite.patch import replace_with_copy
 
 from .affine import AFFINE_OPS, MAX_RUN, Affine, channels_after, composed, run_after, run_before

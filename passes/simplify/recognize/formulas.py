@@ -8,12 +8,11 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
-from optimizer.graph import Node, Value
+from optimizer.graph import Node, Refusal, Value, require
 from optimizer.graph.operands import operand
 from optimizer.graph.order import reachable
 from optimizer.ops.arguments import listed_axes
 from optimizer.ops.traits import REDUCTIONS, RESHAPES
-from optimizer.rewrite import Refusal, require
 
 from ..facts import scalar
 from .matching import ARITHMETIC, producer_of, tolerance

@@ -1,7 +1,5 @@
 """Following the batch, head, sequence and feature indices of a tensor through Reshapes and Transposes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress

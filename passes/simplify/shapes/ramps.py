@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Array, Dim, Node, Shape, Value
+from optimizer.graph import Array, Dim, Node, Refusal, Shape, Value
 from optimizer.graph.operands import known_shape
 from optimizer.ops.arguments import axis_slices
 from optimizer.ops.elements import elements
 from optimizer.ops.traits import RESHAPES
-from optimizer.rewrite import Refusal
 
 _MAX_STEPS = 60
 _MAX_CONSTANT_SIZE = 2**16

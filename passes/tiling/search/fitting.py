@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
-from optimizer.graph import Graph, Model
+from optimizer.graph import Graph, Model, Refusal
 from optimizer.graph.proto.write import model_to_skeleton
 from optimizer.io.load import build_model
 from optimizer.memory.liveness import LiveBytes, last_uses
 from optimizer.memory.planner import plan_memory
-from optimizer.rewrite import Refusal
 from optimizer.rewrite.apply import apply
 from optimizer.runtime.onnxruntime.footprint import runtime_buffers
 from optimizer.targets import Target

@@ -1,6 +1,6 @@
 """The cuts that a node really has: those of its op's entry that hold for its sizes, type and surroundings."""
 
-from optimizer.graph import Node
+from optimizer.graph import Node, Refusal, require
 from optimizer.graph.operands import fixed_shape
 from optimizer.graph.tensor import WIDE_FLOATS
 from optimizer.ops.analyses.rounding import require_no_tie_after
@@ -8,7 +8,6 @@ from optimizer.ops.cuts import Cut
 from optimizer.ops.features import require_familiar
 from optimizer.ops.registry import OPS
 from optimizer.ops.standard.products import ATTENTION_WINDOWS
-from optimizer.rewrite import Refusal, require
 
 
 def cuts_of(node: Node) -> tuple[list[Cut], str]:

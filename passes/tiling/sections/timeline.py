@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from optimizer.graph import Graph, Node, Value
 from optimizer.graph.operands import fixed_shape
@@ -28,25 +29,17 @@ class Timeline:
         self.last_use = last_uses([*(node.reads() for node in self.nodes), graph.outputs])
         self.outputs = set(graph.outputs)
         self._element_bytes = target.memory.element_bytes
-        self._cuts: dict[Node, tuple[list[Cut], str]] = {}
+        self._cuts = cache(cuts_of)
+        self.macs = cache(lambda node: node_macs(node) or 0)
         self._sizes: dict[Value, int] = {}
-        self._macs: dict[Node, int] = {}
         self.before, self.during = self.loads(self.nodes, 0, self.last_use)
         self.peak = max(self.during, default=0)
 
     def cuts(self, node: Node) -> list[Cut]:
-        if node not in self._cuts:
-            self._cuts[node] = cuts_of(node)
-        return self._cuts[node][0]
+        return self._cuts(node)[0]
 
     def why_uncut(self, node: Node) -> str:
-        self.cuts(node)
-        return self._cuts[node][1]
-
-    def macs(self, node: Node) -> int:
-        if node not in self._macs:
-            self._macs[node] = node_macs(node) or 0
-        return self._macs[node]
+        return self._cuts(node)[1]
 
     def size(self, value: Value) -> int:
         if value not in self._sizes:

@@ -1,4 +1,4 @@
-from itertools import combinations, islice
+from itertools import accumulate, combinations, islice
 from random import Random
 
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optimizer.memory.allocator import Allocation, Buffer, allocate, find_overlap, lower_bound
+from optimizer.memory.allocator import Allocation, Buffer, allocate, find_overlap
 from optimizer.memory.allocator.greedy import best_fit_in_time, first_fit
 from optimizer.memory.allocator.problem import Effort, Problem
 from optimizer.memory.allocator.search import Search
@@ -67,6 +67,12 @@ def jigsaw(pieces, seed):
     return buffers
 
 
+def lower_bound(buffers):
+    """The most bytes that are live at once."""
+    changes = sorted(change for start, end, size in buffers for change in ((start, size), (end, -size)))
+    return max(accumulate((size for _, size in changes), initial=0))
+
+
 def checked(buffers, **options):
     allocation = allocate(buffers, **options)
     assert find_overlap(buffers, allocation.offsets) is None
@@ -86,17 +92,16 @@ def test_memory_is_reused_as_soon_as_a_lifetime_ends():
 
 
 @pytest.mark.parametrize(
-    ("buffers", "alignment", "message"),
+    ("buffers", "message"),
     [
-        ([Buffer(0, 1, 1)], 0, "alignment"),
-        ([Buffer(0, 1, 1), Buffer(0, 1, -1)], 1, "buffer 1"),
-        ([Buffer(2, 1, 1)], 1, "buffer 0"),
-        ([Buffer(0, 1, 1 << 70)], 1, "limit"),
+        ([Buffer(0, 1, 1), Buffer(0, 1, -1)], "buffer 1"),
+        ([Buffer(2, 1, 1)], "buffer 0"),
+        ([Buffer(0, 1, 1 << 70)], "limit"),
     ],
 )
-def test_bad_input_is_refused(buffers, alignment, message):
+def test_bad_input_is_refused(buffers, message):
     with pytest.raises(ValueError, match=message):
-        allocate(buffers, alignment)
+        allocate(buffers)
 
 
 def test_find_overlap_needs_an_offset_for_each_buffer():
@@ -114,8 +119,8 @@ def test_find_overlap_agrees_with_comparing_all_pairs(placed):
 @seeded
 @given(st.lists(buffers_from(0), max_size=40), st.sampled_from([1, 3, 8]))
 def test_allocations_are_aligned_disjoint_and_inside_the_arena(buffers, alignment):
-    offsets, arena, bound = allocate(buffers, alignment, steps=2000)
     padded = [buffer._replace(size=buffer.size + -buffer.size % alignment) for buffer in buffers]
+    offsets, arena, bound = allocate(padded, steps=2000)
     assert not colliding_pairs(padded, offsets)
     assert all(offset >= 0 and offset % alignment == 0 for offset in offsets)
     assert all(at + size <= arena for at, (start, end, size) in zip(offsets, padded, strict=True) if start < end)
