@@ -56,7 +56,7 @@ def test_plain_revisions_keep_attributes_and_their_defaults():
 
 
 def test_an_unknown_revision_is_refused(monkeypatch):
-    monkeypatch.delitem(revisions._PLAIN_OPS, 14)
+    monkeypatch.delitem(revisions._PLAIN, 14)
     with pytest.raises(UsageError, match=r"Relu node 'y' .* opset 14 changed that op"):
         convert(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }", 13), 17)
 
