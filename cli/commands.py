@@ -105,9 +105,8 @@ def plan(model: str, output: str | None, explain: bool, quiet: bool, **settings:
     output = output or f"{model.removesuffix('.onnx')}.plan.json"
     settings["command_inputs"] = command_inputs([model], settings)
     with progress(model, not quiet) as on_progress:
-        _, facts = plan_with_facts(
-            model, Settings.from_keywords({**settings, "output": Path(output), "progress": on_progress})
-        )
+        given = Settings.from_keywords({**settings, "output": Path(output), "progress": on_progress})
+        _, facts = plan_with_facts(model, given)
     if not quiet:
         for warning in facts["warnings"]:
             show(f"warning: {warning}", err=True)

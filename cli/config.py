@@ -77,9 +77,8 @@ def _as_arguments(option: click.Option, setting: object, folder: Path) -> list[s
         setting = str(setting)
     items = setting if option.multiple and isinstance(setting, list) else [setting]
     if any(isinstance(item, list | dict) or (isinstance(item, bool) and not option.is_flag) for item in items):
-        raise click.BadParameter(
-            f"{setting!r} is not {'a list of values' if option.multiple else 'a single value'} for it"
-        )
+        wanted = "a list of values" if option.multiple else "a single value"
+        raise click.BadParameter(f"{setting!r} is not {wanted} for it")
     texts = [_relative_to(folder, option, str(item)) for item in items]
     return texts if option.multiple else texts[0]
 

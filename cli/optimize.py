@@ -117,10 +117,8 @@ def optimize(
                 show_outcome(report, explain, named_passes=bool(settings["passes"]), check=check)
             elif report["exit_code"] == WOULD_CHANGE:
                 show(f"{model} would change", err=True)
-            if report["error"]:
-                show_error(
-                    report["error"] if len(models) == 1 or model in report["error"] else f"{model}: {report['error']}"
-                )
+            if message := report["error"]:
+                show_error(message if len(models) == 1 or model in message else f"{model}: {message}")
             outcomes.append(report)
             if len(outcomes) < len(jobs):
                 gc.collect()

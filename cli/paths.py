@@ -26,12 +26,8 @@ def command_inputs(models: Sequence[str], settings: Mapping[str, Any], reports: 
     for model in models:
         inputs.add_model(model, data_files_named_by(Path(model)) if needs_weights else ())
     for report in reports:
-        for what, path in (
-            ("the result", settings.get("output")),
-            ("the plan", settings.get("plan")),
-            ("the failing inputs", settings.get("failing_inputs")),
-        ):
-            if path and os.path.realpath(path) == os.path.realpath(report):
+        for what, key in (("the result", "output"), ("the plan", "plan"), ("the failing inputs", "failing_inputs")):
+            if (path := settings.get(key)) and os.path.realpath(path) == os.path.realpath(report):
                 raise UsageError(f"{what} and a report cannot both be written to {report}")
         if report in inputs:
             raise UsageError(f"--report: {report} is already used for a model, its weights or another input")

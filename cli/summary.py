@@ -107,11 +107,8 @@ def show_inspection(facts: Report) -> None:
     show("")
     show_table(("Op", "Count"), facts["ops"].items())
     if facts["violations"]:
-        show(
-            "",
-            f"Limits of target {facts['target']} that are broken:",
-            *(f"  {_violation(each)}" for each in facts["violations"]),
-        )
+        show("", f"Limits of target {facts['target']} that are broken:")
+        show(*(f"  {_violation(each)}" for each in facts["violations"]))
     elif facts["target"] != "cpu":
         show("", f"No limit of target {facts['target']} is broken.")
 
@@ -124,15 +121,12 @@ def _pass_lines(report: Report, explain: bool, named_passes: bool) -> Iterator[s
         return
     for each in report["passes"]:
         if each["applied"] or each["missed"]:
-            yield f"  {each['name']}: {each['applied']} applied" + f", {len(each['missed'])} left alone" * bool(
-                each["missed"]
-            )
+            left_alone = f", {len(each['missed'])} left alone" if each["missed"] else ""
+            yield f"  {each['name']}: {each['applied']} applied{left_alone}"
         elif named_passes:
             yield f"  {each['name']}: nothing matches its pattern; `opt passes {each['name']}` shows what it looks for"
-        yield from _limited(
-            [f"    {miss['node']}: {miss['reason']}" + f" [{miss['rule']}]" * explain for miss in each["missed"]],
-            explain,
-        )
+        misses = [f"    {miss['node']}: {miss['reason']}" + f" [{miss['rule']}]" * explain for miss in each["missed"]]
+        yield from _limited(misses, explain)
 
 
 def _limited(lines: list[str], explain: bool) -> list[str]:

@@ -73,11 +73,8 @@ def _items(text: str) -> list[str]:
     text = text.strip().strip("[]()").strip().rstrip(",")
     if "," in text:
         return text.split(",")
-    return (
-        re.split(r"\s*[xX*\N{MULTIPLICATION SIGN}]\s*(?=[-?\d])|(?<=[?\d])\s*[xX*\N{MULTIPLICATION SIGN}]\s*|\s+", text)
-        if text
-        else []
-    )
+    separator = r"\s*[xX*\N{MULTIPLICATION SIGN}]\s*(?=[-?\d])|(?<=[?\d])\s*[xX*\N{MULTIPLICATION SIGN}]\s*|\s+"
+    return re.split(separator, text) if text else []
 
 
 def _dimension(item: object, whole: object, option: str) -> int | str | None:

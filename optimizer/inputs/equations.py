@@ -93,9 +93,8 @@ class Equations:
             for group in groups:
                 nearest = sorted(numbers, key=partial(_distance, sizes.get(group[0]) or axes.resolved(sizes)[group[0]]))
                 candidates = (sizes | dict.fromkeys(group, number) for number in nearest)
-                yield from itertools.islice(
-                    (t for t in candidates if equation.holds(axes.resolved(t), may_be_empty)), 3
-                )
+                mended = (each for each in candidates if equation.holds(axes.resolved(each), may_be_empty))
+                yield from itertools.islice(mended, 3)
 
 
 def _distance(size: int, other: int) -> float:
@@ -114,14 +113,13 @@ def _equations(node: Node) -> Iterator[_Equation]:
     yield from _demands_of_weights(node)
     if node.op in BROADCASTING:
         for shape in shapes:
-            yield from (
-                _Equation(a, b, True) for a, b in zip(shape[::-1], result[::-1], strict=False) if a not in (b, 1)
-            )
+            pairs = zip(shape[::-1], result[::-1], strict=False)
+            yield from (_Equation(a, b, True) for a, b in pairs if a not in (b, 1))
     elif node.op == "Concat" and result:
         joined = node.attr("axis", 1) % len(result)
         for shape in shapes:
-            pairs = enumerate(zip(shape, result, strict=False))
-            yield from (_Equation(a, b) for axis, (a, b) in pairs if a != b and axis != joined)
+            by_axis = enumerate(zip(shape, result, strict=False))
+            yield from (_Equation(a, b) for axis, (a, b) in by_axis if a != b and axis != joined)
     elif node.op in RESHAPES and (source := node.input(0).shape) is not None:
         if (before := math.prod(source)) != (after := math.prod(result)):
             yield _Equation(before, after)

@@ -202,10 +202,7 @@ class _Scanner:
 
     def release_pages(self, position: int) -> None:
         """The system maps megabytes around each byte that is read, which would count as our memory."""
-        if (
-            position - self._released > 1 << 24
-            and isinstance(self._buffer, mmap.mmap)
-            and hasattr(mmap, "MADV_DONTNEED")
-        ):
+        is_due = position - self._released > 1 << 24
+        if is_due and isinstance(self._buffer, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             self._buffer.madvise(mmap.MADV_DONTNEED)
             self._released = position

@@ -88,9 +88,8 @@ def like(op: str, inputs: Sequence[int] | slice = slice(None), dtype: Callable[[
         is_per_channel = known.macs is not None and found.direction != "channels"
         for place, value in enumerate(node.inputs):
             if value and place not in places(node) and fixed_size(value) > 1:
-                require(
-                    is_per_channel and value.rank == 1, f"it is not known which part of '{value.name}' a tile needs"
-                )
+                reason = f"it is not known which part of '{value.name}' a tile needs"
+                require(is_per_channel and value.rank == 1, reason)
         return found._replace(inputs={places(node)[index]: reach for index, reach in found.inputs.items()})
 
     shape, macs = as_standard(known.shape), as_standard(known.macs)

@@ -122,12 +122,8 @@ def _is_removable(item: Node | Value) -> bool:
         return item.alive and not any(value.uses for value in item.outputs)
     # Before IR version 4, initializers were listed as inputs without being part of the interface.
     is_interface = item.is_input and (item.const is None or item.graph.owner is not None)
-    return (
-        not item.uses
-        and item in item.graph.initializers
-        and not is_interface
-        and item.name not in item.graph.annotations
-    )
+    is_stored = item in item.graph.initializers
+    return not item.uses and is_stored and not is_interface and item.name not in item.graph.annotations
 
 
 def _with_nested(node: Node) -> Iterator[Node]:

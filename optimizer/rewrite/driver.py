@@ -242,9 +242,8 @@ class Rewriter:
     def _note_miss(self, step: Step, rule: Rule, refusal: Refusal, root: Node | None) -> None:
         node = refusal.node or root
         label = node.label if node else self.model.graph.proto.name
-        step.misses[rule.name, node or refusal.reason] = Miss(
-            rule.name, label, refusal.reason, refusal.flag or None, refusal.opset
-        )
+        miss = Miss(rule.name, label, refusal.reason, refusal.flag or None, refusal.opset)
+        step.misses[rule.name, node or refusal.reason] = miss
 
     def _note_failure(self, step: Step, rule: Rule, node: Node | None, error: Exception) -> None:
         if isinstance(error, Refusal):

@@ -59,9 +59,8 @@ def infer_if(node: Node, infer_graph: InferGraph) -> list[Facts]:
 
 
 def _told(value: Value) -> Facts:
-    return facts_of(value)._replace(
-        data=elements(value) if value.const and value.const.size <= MAX_ELEMENTS else value.data
-    )
+    is_small_constant = value.const is not None and value.const.size <= MAX_ELEMENTS
+    return facts_of(value)._replace(data=elements(value) if is_small_constant else value.data)
 
 
 def _common(a: Facts, b: Facts) -> Facts:
@@ -199,8 +198,7 @@ def _stacked(node: Node, body: Graph, index: int, count: Dim, axis: int) -> Fact
         declared = body.output_infos[index].type.tensor_type
         if not declared.HasField("shape") or len(declared.shape.dim) != len(shape):
             return Facts(value.dtype)
-        shape = [
-            dim if dim == told.dim_value else unknown() for dim, told in zip(shape, declared.shape.dim, strict=True)
-        ]
+        pairs = zip(shape, declared.shape.dim, strict=True)
+        shape = [dim if dim == told.dim_value else unknown() for dim, told in pairs]
     shape.insert(checked_axis(axis, len(shape) + 1), count)
     return Facts(value.dtype, tuple(shape))

@@ -127,9 +127,8 @@ class _Comparison:
         if not doubt and not has_bodies:
             return report.conclude("passed", agreement)
         if self._is_alike and same_model(self._first, as_it_is, self._second, as_it_is):
-            return report.conclude(
-                "passed", "the models are the same but for inner names" + ("" if reruns else f"; {doubt}")
-            )
+            caveat = "" if reruns else f"; {doubt}"
+            return report.conclude("passed", f"the models are the same but for inner names{caveat}")
         remark = f"{agreement}, but {doubt or 'not every branch may have run'}" if reruns else doubt
         if obstacle := self._look_inside(bool(doubt), report):
             return report.conclude("inconclusive", f"{remark}, and {obstacle}; {baseline.remedy()}")

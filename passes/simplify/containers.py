@@ -66,10 +66,8 @@ def concat_sequence_items(node: Node) -> Patch | None:
     if node.attr("new_axis"):
         require(len(items) <= _MAX_SPARE_ITEMS, f"stacking its {len(items)} items would take a node for each")
         shapes = [item.shape for item in items if item.shape is not None]
-        is_even = all(
-            len({size for size in sizes if isinstance(size, int)}) < 2 for sizes in zip(*shapes, strict=False)
-        )
-        require(is_even, "its items differ in shape")
+        sizes_by_axis = ({size for size in sizes if isinstance(size, int)} for sizes in zip(*shapes, strict=False))
+        require(all(len(sizes) < 2 for sizes in sizes_by_axis), "its items differ in shape")
         axes = patch.constant([axis], TensorProto.INT64) if node.opset >= 13 else [axis]
         items = [patch.op("Unsqueeze", item, axes=axes) for item in items]
     return patch.replace(node.output, patch.op("Concat", *items, axis=axis))

@@ -23,9 +23,8 @@ def make_slice(patch: Patch, source: Value, ranges: dict[int, IndexRange]) -> Va
     if not ranges:
         return source
     starts, ends, steps = zip(*ranges.values(), strict=True)
-    return patch.op(
-        "Slice", source, starts=starts, ends=ends, axes=list(ranges), steps=None if set(steps) == {1} else steps
-    )
+    unless_unit = None if set(steps) == {1} else steps
+    return patch.op("Slice", source, starts=starts, ends=ends, axes=list(ranges), steps=unless_unit)
 
 
 def piece_of(node: Node | None) -> Piece | None:

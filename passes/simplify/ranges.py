@@ -125,9 +125,8 @@ def _arithmetic(node: Node, inputs: list[Range]) -> Range:
 def _clip(node: Node, inputs: list[Range]) -> Range:
     if any(bound.const is None for bound in node.reads()[1:]):
         return Range()
-    low, high = (
-        (0, math.inf) if node.op == "Relu" else (operand(node, "min", -math.inf), operand(node, "max", math.inf))
-    )
+    is_relu = node.op == "Relu"
+    low, high = (0, math.inf) if is_relu else (operand(node, "min", -math.inf), operand(node, "max", math.inf))
     largest = float(np.finfo(numpy_dtype(node.output.dtype)).max)  # an absent bound is finite
     x = Range(min(inputs[0].low, largest), max(inputs[0].high, -largest), inputs[0].has_nan)
     return Range(min(max(x.low, low), high), min(max(x.high, low), high), x.has_nan) if low <= high else Range()

@@ -80,9 +80,8 @@ def _require_hardware(conv: Node, pool: Node, context: Context[Options]) -> None
 def _choose_tile(conv: Node, channels: int, channel_bytes: int, options: Options) -> int:
     limit = format_size(options.limit)
     per_group = channels // conv.attr("group")
-    usable = [
-        t for t in options.tiles if t < channels and channels % t == 0 and max(t, per_group) % min(t, per_group) == 0
-    ]
+    divisors = [t for t in options.tiles if t < channels and channels % t == 0]
+    usable = [t for t in divisors if max(t, per_group) % min(t, per_group) == 0]
     advice = "pass other sizes, as in -p split-conv-pool:tiles=16,8"
     require(usable, f"no tile size divides its {channels} channels along group boundaries; {advice}")
     for tile in usable:

@@ -19,9 +19,8 @@ _INTERPOLATION_MARGINS = {"nearest": 1, "linear": 1, "bilinear": 1, "cubic": 2}
 def _resize(node: Node) -> Shape | None:
     shape, wanted = node.input().shape, node.optional_input(3)
     if shape is None:
-        return (
-            None if wanted is None or "axes" in node.attrs else unknown_shape(len(named_elements(wanted) or ()) or None)
-        )
+        rank = None if wanted is None or "axes" in node.attrs else len(named_elements(wanted) or ())
+        return unknown_shape(rank or None)
     axes = [checked_axis(axis, len(shape)) for axis in node.attrs.get("axes") or range(len(shape))]
     given = [shape[axis] for axis in axes]
     sizes = _scaled_sizes(node, given) if wanted is None or wanted.shape == (0,) else _wanted_sizes(node, given)

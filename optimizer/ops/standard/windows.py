@@ -168,12 +168,10 @@ def _overlap_add(node: Node, axis: int, windows: tuple[Window, ...]) -> Cut:
         if sums is None:
             sums, skipped = scatter(tile), window.begin
         elif tile.given.stop > carry.rows_read:
-            fresh = builder.pad(
-                scatter(tile), axis, carry.rows_read * window.stride - window.begin - tile.rows.start, 0
-            )
-            sums = builder.op(
-                "Add", fresh, builder.pad(sums, axis, 0, fixed_shape(fresh)[axis] - fixed_shape(sums)[axis])
-            )
+            ahead = carry.rows_read * window.stride - window.begin - tile.rows.start
+            fresh = builder.pad(scatter(tile), axis, ahead, 0)
+            padded = builder.pad(sums, axis, 0, fixed_shape(fresh)[axis] - fixed_shape(sums)[axis])
+            sums = builder.op("Add", fresh, padded)
         sizes = [skipped, tile.rows.length, fixed_shape(sums)[axis] - skipped - tile.rows.length]
         parts = builder.split(sums, axis, [size for size in sizes if size])
         result, carry.partial_sums, carry.rows_read = parts[bool(skipped)], parts[-1], tile.given.stop

@@ -260,9 +260,8 @@ def _hides_sizes(value: Value) -> bool:
 
 def _is_measured(value: Value) -> bool:
     """Whether it is a size that onnxruntime would not take for a constant."""
-    return (
-        value.data is not None and value.producer is not None and any(not each.const for each in value.producer.reads())
-    )
+    node = value.producer
+    return value.data is not None and node is not None and any(not each.const for each in node.reads())
 
 
 def _has_zero(value: Value) -> bool:

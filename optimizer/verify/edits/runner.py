@@ -160,11 +160,8 @@ class Runner:
         """Only what the edit wrote counts: the original's own declarations may be stale."""
         for old, new in zip(self.edit.original.proto.graph.output, self.edit.edited.proto.graph.output, strict=True):
             content = outputs[new.name]
-            if (
-                isinstance(content, np.ndarray)
-                and not _fits(new, content)
-                and (self.edit.opened or _fits(old, content))
-            ):
+            is_checked = isinstance(content, np.ndarray) and (self.edit.opened or _fits(old, content))
+            if is_checked and not _fits(new, content):
                 declared = [dim.dim_value if is_fixed(dim) else "?" for dim in new.type.tensor_type.shape.dim]
                 raise UsageError(
                     f"at the input shapes given, output '{new.name}' has the shape {list(content.shape)}, "

@@ -43,10 +43,8 @@ def keeps_apart(results: Sequence[Array], group: int, tolerance: Tolerance) -> b
     for _, outer in _layouts(results[0].shape, group):
         first, other, rolled, replaced = (result.reshape(outer, group, -1) for result in results)
         expected = np.concatenate([other[:, :1], first[:, 1:]], axis=1)
-        if (
-            measure(np.roll(first, 1, axis=1), rolled, tolerance).agrees
-            and measure(expected, replaced, tolerance).agrees
-        ):
+        follows_sample = measure(np.roll(first, 1, axis=1), rolled, tolerance).agrees
+        if follows_sample and measure(expected, replaced, tolerance).agrees:
             return True
     return False
 

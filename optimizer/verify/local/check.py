@@ -216,9 +216,8 @@ class LocalCheck:
         plain, *operands = next(self.interpreter(probe).compute([[claim.old, *boundary, *inner]]))[1]
         # Where the operands cancel, as in x - log(exp(x)), the whole result is rounding.
         roundings = (peak(each) * rounding_error(onnx_dtype(each.dtype)) for each in operands if holds_floats(each))
-        is_gross = difference.relative > _LARGEST_ROUNDING_EFFECT and difference.absolute > 4 * max(
-            roundings, default=0
-        )
+        largest = max(roundings, default=0)
+        is_gross = difference.relative > _LARGEST_ROUNDING_EFFECT and difference.absolute > 4 * largest
         if (claim.rewrite and is_gross) or not isinstance(plain, np.ndarray):
             return False
         cancelling = inner if difference.relative > _LARGEST_ROUNDING_EFFECT else []

@@ -256,11 +256,8 @@ class Interpreter:
 
     def _finish(self, steps: Sequence[Step], results: dict[Value, Any]) -> None:
         for value, content in results.items():
-            if (
-                self._improvise
-                and is_all_nan(content)
-                and not (value.producer and self._environment.is_new(value.producer))
-            ):
+            may_improvise = self._improvise and not (value.producer and self._environment.is_new(value.producer))
+            if may_improvise and is_all_nan(content):
                 self.made_up.add(value)
                 content = self._source.rng.uniform(0.1, 0.9, content.shape).astype(content.dtype)
             if value in self._pins and holds_floats(content) and measure(self._pins[value], content, LOCAL).agrees:

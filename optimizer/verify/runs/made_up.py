@@ -32,11 +32,10 @@ def _declaration(value: Value, sizes: Mapping[str, int]) -> tuple[int, list[int 
 def made_up(value: Value, like: Any, readers: Readers, source: RandomValues) -> Any:
     """A tensor that fits what is proven or declared of `value` and what reads it, and otherwise resembles `like`."""
     dtype, sizes = _declaration(value, source.sizes)
-    is_array = isinstance(like, np.ndarray)
     dtype = (
         dtype or guess_dtype(value, readers) or (onnx_dtype(like.dtype) if holds_floats(like) else TensorProto.FLOAT)
     )
-    start = like.shape if is_array else (2, 4)
+    start = like.shape if isinstance(like, np.ndarray) else (2, 4)
     if sizes is not None and len(sizes) != len(start):
         start = (4,) * len(sizes)
     shape = guess_shape(value, readers, start)

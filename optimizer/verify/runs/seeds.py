@@ -65,10 +65,8 @@ class Seeds:
         functions = functions_with(model.proto.functions, _is_random)
         seeded = list(_seeded(copy.proto.graph.node, self._root, functions))
         if nodes is not None:
-            seeds = (
-                self._of_node(node) for node in nodes if _is_random(node.proto) or callee_key(node.proto) in functions
-            )
-            seeded = [(proto, seed) for (proto, _), seed in zip(seeded, seeds, strict=False)]
+            drawing = (node for node in nodes if _is_random(node.proto) or callee_key(node.proto) in functions)
+            seeded = [(proto, self._of_node(node)) for (proto, _), node in zip(seeded, drawing, strict=False)]
         copy.proto.functions.extend(self._stamp(seeded, functions)[0])
         return copy
 

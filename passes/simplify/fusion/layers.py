@@ -96,9 +96,8 @@ def _require_in_range(before: Array, after: Array, scale: Array, axis: int) -> N
     require(np.isfinite(peak).all(), f"the fused weights would overflow {before.dtype}")
     if (faint := peak < np.finfo(before.dtype).tiny).any():
         was = np.maximum(before.max(others), -before.min(others))
-        require(
-            not (faint & (was > peak)).any() or not scale.any(), f"the fused weights would vanish in {before.dtype}"
-        )
+        vanishes = (faint & (was > peak)).any() and scale.any()
+        require(not vanishes, f"the fused weights would vanish in {before.dtype}")
 
 
 def narrowed(array: Array, like: Value) -> Array:

@@ -126,9 +126,8 @@ def _rotate(root: Node, pairs: Pairs, cos: Value, sin: Value, may_widen: bool) -
     patch = Patch(root)
     for table in {known_shape(table)[:-1]: table for table in (sin, cos)}.values():
         if known_shape(x)[:-1] != known_shape(root.output)[:-1]:  # the op does not broadcast it against the angles
-            x = patch.op(
-                "Expand", x, patch.op("Concat", patch.op("Shape", table, end=-1), np.ones(1, np.int64), axis=0)
-            )
+            target = patch.op("Concat", patch.op("Shape", table, end=-1), np.ones(1, np.int64), axis=0)
+            x = patch.op("Expand", x, target)
     caches = [_cache(patch, table, pairs._replace(whole=x), heads_axis) for table in (cos, sin)]
     interleaved = pairs.is_interleaved or None
     if heads_axis == -3:

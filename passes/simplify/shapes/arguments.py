@@ -51,10 +51,8 @@ def expand_target(node: Node) -> Shape | None:
     if target is None or source is None:
         return None
     aligned = (1,) * (len(target) - len(source)) + source[max(len(source) - len(target), 0) :]
-    return tuple(
-        1 if dim == own or (isinstance(own, int) and own != 1) else dim
-        for dim, own in zip(target, aligned, strict=True)
-    )
+    pairs = zip(target, aligned, strict=True)
+    return tuple(1 if dim == own or (isinstance(own, int) and own != 1) else dim for dim, own in pairs)
 
 
 @rule("Expand")
@@ -80,10 +78,8 @@ def constant_slice_bounds(node: Node) -> Patch | None:
         return None
     patch, inputs = Patch(node), list(node.inputs)
     for index, bounds in ((1, [part.start for part in parts]), (2, [part.end for part in parts])):
-        fixed = [
-            _fixed_bound(node.graph, bound, shape[part.axis], INTEGER_RANGES[dtype][1])
-            for bound, part in zip(bounds, parts, strict=True)
-        ]
+        open_end, sizes = INTEGER_RANGES[dtype][1], [shape[part.axis] for part in parts]
+        fixed = [_fixed_bound(node.graph, bound, size, open_end) for bound, size in zip(bounds, sizes, strict=True)]
         if _computed(node, index) and None not in fixed:
             inputs[index] = patch.constant(fixed, dtype)
     return patch.replace_node(node, patch.copy(node, inputs)) if inputs != node.inputs else None

@@ -33,11 +33,8 @@ def part_namesakes(graph: Graph, context: Context[None]) -> Iterator[Patch]:
             continue
         uses = [use for use in port.uses if use[0].op not in (SINK, "Shape", "Size") and use[0].mark != _ROLE]
         if len(uses) <= _MOST_DECLARATIONS:
-            uses = [
-                use
-                for use in uses
-                if copies_to_float32(use[0], port) or (not all(are_first) and trusts_names(use[0], functions))
-            ]
+            misled = {node for node, _ in uses if not all(are_first) and trusts_names(node, functions)}
+            uses = [(node, index) for node, index in uses if node in misled or copies_to_float32(node, port)]
         if uses:
             yield _parted(port, uses)
 

@@ -72,11 +72,9 @@ class TileBuilder:
         return self._weights[key]
 
     def split(self, value: Value, axis: int, sizes: list[int]) -> list[Value]:
-        return (
-            [value]
-            if len(sizes) == 1
-            else self.node("Split", value, outputs=len(sizes), axis=axis, split=sizes).outputs
-        )
+        if len(sizes) == 1:
+            return [value]
+        return self.node("Split", value, outputs=len(sizes), axis=axis, split=sizes).outputs
 
     def pad(self, value: Value, axis: int, before: int, after: int, filler: Value | None = None) -> Value:
         rank = len(fixed_shape(value))

@@ -97,12 +97,10 @@ class _Emitter:
                 if value in self._pieces and (reach is None or reach.axis != self._pieces[value].axis):
                     self._whole(value)
             for value in node.outputs:
-                if cut.axis is not None and value.name:
-                    self._pieces[value] = (
-                        PlanePieces(self._builder, cut.axis, value)
-                        if section.timeline.is_joined_by_planes(value, cut.axis)
-                        else Pieces(self._builder, cut.axis)
-                    )
+                if cut.axis is not None and value.name and section.timeline.is_joined_by_planes(value, cut.axis):
+                    self._pieces[value] = PlanePieces(self._builder, cut.axis, value)
+                elif cut.axis is not None and value.name:
+                    self._pieces[value] = Pieces(self._builder, cut.axis)
         for value in section.reads:
             if value in self._pieces:
                 self._pieces[value].wanted_bounds = _bounds(section, value, steps)

@@ -136,9 +136,8 @@ class Fitter:
                 continue
             finer = tuple(self._finer(tiling, scale, share) for tiling in attempt.tilings)
             yield finer
-            if scale == 1 and 8 * sum(len(each.recomputed) for each in finer) > sum(
-                len(each.section.cuts) for each in finer
-            ):
+            recomputed = sum(len(each.recomputed) for each in finer)
+            if scale == 1 and 8 * recomputed > sum(len(each.section.cuts) for each in finer):
                 yield tuple(Tiling(each.section, each.pitch) for each in finer)
         yield halved
         if len(attempt.tilings) > 1 and (tilings := self._search.fastest(attempt.peak * 3 // 4)):
@@ -157,9 +156,8 @@ class Fitter:
             return tiling
         # A first step of full height can share its shapes with the last one, and then holds their buffers throughout.
         rows = tiling.section.coarsest_rows
-        nearby = [
-            Fraction(height, rows) for height in range(int(pitch * rows), math.ceil(pitch * rows * 7 / 8) - 1, -1)
-        ]
+        heights = range(int(pitch * rows), math.ceil(pitch * rows * 7 / 8) - 1, -1)
+        nearby = [Fraction(height, rows) for height in heights]
         pitch = min(nearby[:16], key=lambda each: (1 + plain.lead - 1e-9) % each / each, default=pitch)
         recomputed = tiling.recomputed and with_recomputation(plain, pitch, share).recomputed
         return Tiling(tiling.section, pitch, recomputed)

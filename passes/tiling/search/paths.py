@@ -85,11 +85,8 @@ class Search:
                 lowest = budget + 1
             # Once a path arrives with everything whole, a longer section pays only if it leaves less behind,
             # or leaves so much that the next section has to be able to free it piece by piece.
-            if (
-                starts
-                and stop in self._borders
-                and (timeline.before[stop] < lowest or budget // 2 < timeline.before[stop] <= budget)
-            ):
+            pays = timeline.before[stop] < lowest or budget // 2 < timeline.before[stop] <= budget
+            if starts and stop in self._borders and pays:
                 lowest = min(lowest, timeline.before[stop])
                 for candidate in self._ending_at(stop, self._promising(starts, stop)):
                     for in_pieces, path in paths[candidate.section.start].items():
