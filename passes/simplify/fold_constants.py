@@ -13,7 +13,7 @@ from optimizer.graph.schemas import find_schema
 from optimizer.graph.tensor import byte_size
 from optimizer.ops.analyses.quantization import QUANTIZATION
 from optimizer.ops.cost import node_macs
-from optimizer.ops.traits import is_deterministic
+from optimizer.ops.traits import MEASURES, is_deterministic
 from optimizer.rewrite import ANY_FEATURE, Context, Pass, Patch, Refusal, Size, graph_rule, option, require, rule
 from optimizer.units import format_size
 
@@ -43,7 +43,7 @@ def fold_small_node(node: Node, context: Context[Options]) -> Patch | None:
     inputs = [constant_tensor(value) for value in node.reads()]
     if node.op == "Identity":
         return Patch(node).replace(node.output, node.input())
-    reads_values = node.op not in (*VIEWS, "Shape", "Size")
+    reads_values = node.op not in VIEWS | MEASURES
     sizes = [*(tensor.nbytes for tensor in inputs), *(result_bytes(value) or 0 for value in node.outputs)]
     if not has_kernel(node) or (reads_values and max(sizes) >= LARGE) or (group := Group([node])).growth > 0:
         return None

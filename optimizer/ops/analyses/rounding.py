@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from optimizer.graph import Refusal
 from optimizer.graph.ir import Model, Node, Value, once_per_sweep
+from optimizer.graph.order import in_dependency_order
 from optimizer.graph.proto.functions import callee_key, function_key
 from optimizer.graph.proto.read import nested_node_protos
 from optimizer.graph.schemas import STANDARD_DOMAINS
@@ -50,10 +51,6 @@ def is_step(node: Node, index: int) -> bool:
     decides = node.op in _DECISIONS and not (node.op.startswith("Cast") and node.output.dtype in _SMOOTH_TYPES)
     decides |= node.op == "MaxPool" and len(node.outputs) > 1
     return _is_float(node.inputs[index]) if decides else _rounds(node, index)
-
-
-def is_read_by_step(value: Value) -> bool:
-    return any(is_step(*use) for use in value.uses)
 
 
 def require_no_step_after(value: Value) -> None:
@@ -130,25 +127,27 @@ _TIES = Sensitivity(
 def _is_scattered(value: Value) -> bool:
     """Whether trained weights have spread the value's elements out, so that they meet an edge only by chance."""
     known: dict[Value, bool] = value.graph.model.analyses.setdefault("scattered", {})
-    pending = [value]
-    while pending:
-        node = (each := pending[-1]).producer
+
+    def sources(each: Value) -> list[Value]:
+        """Notes the answer if the producer alone gives it. Otherwise it follows from these."""
+        node = each.producer
         if each in known:
-            pending.pop()
-        elif node and _has_quantized_weights(node):
+            return []
+        if node and _has_quantized_weights(node):
             known[each] = True
         elif node is None or node.op in _SATURATING or node.op == "Sign" or (node.inputs and _rounds(node, 0)):
             known[each] = False
         elif node.op in _LAYERS and any(map(_looks_trained, node.reads()[:2])):
             known[each] = True
         else:
-            results = [result for body in node.subgraphs for result in body.outputs]
-            inputs = [source for source in (*node.inputs, *results) if source and _may_be_scattered(source)]
-            if missing := [source for source in inputs if source not in known]:
-                pending += missing
-            else:
-                selects = node.op in ("Concat", "Where") or node.subgraphs
-                known[each] = bool(inputs) and (all if selects else any)(known[source] for source in inputs)
+            return _scatterable_inputs(node)
+        return []
+
+    for each in in_dependency_order([value], sources):
+        if each not in known and (node := each.producer):
+            found = [known[source] for source in _scatterable_inputs(node)]
+            selects = node.op in ("Concat", "Where") or node.subgraphs
+            known[each] = bool(found) and (all if selects else any)(found)
     return known[value]
 
 
@@ -158,8 +157,9 @@ def _has_quantized_weights(node: Node) -> bool:
     return node.op in INTEGER_PRODUCTS or bool(is_layer and any(not is_float(value.dtype) for value in weights))
 
 
-def _may_be_scattered(value: Value) -> bool:
-    return _is_float(value) or (value.producer is not None and value.producer.op in INTEGER_PRODUCTS)
+def _scatterable_inputs(node: Node) -> list[Value]:
+    values = filter(None, (*node.inputs, *(result for body in node.subgraphs for result in body.outputs)))
+    return [value for value in values if _is_float(value) or (value.producer and value.producer.op in INTEGER_PRODUCTS)]
 
 
 def _looks_trained(weights: Value) -> bool:

@@ -1,9 +1,7 @@
 """Ops whose result has the shape of their inputs, broadcast."""
 
-import math
-
 from optimizer.graph import Node, Shape, require
-from optimizer.graph.operands import fixed_shape
+from optimizer.graph.operands import fixed_size
 from optimizer.ops.arguments import axis_of
 from optimizer.ops.cuts import Cut, Reach, aligned, along
 from optimizer.ops.equalities import broadcast_shapes
@@ -33,7 +31,7 @@ def _cut_broadcasting(node: Node, axis: int) -> Cut:
 
 def _cut_quantization(node: Node, axis: int) -> Cut:
     require(not node.attr("block_size"), "it is quantized in blocks")
-    if math.prod(fixed_shape(node.input(1))) == 1 or axis != axis_of(node):
+    if fixed_size(node.input(1)) == 1 or axis != axis_of(node):
         return along(node, axis)
     parameters = {position: Reach(0) for position in (1, 2) if node.optional_input(position)}
     return along(node, axis)._replace(inputs={0: Reach(axis), **parameters})

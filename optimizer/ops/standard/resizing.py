@@ -6,7 +6,7 @@ from optimizer.graph import Dim, Node, Shape, Value, require
 from optimizer.graph.dims import unknown, unknown_shape
 from optimizer.graph.operands import constant_array, fixed_shape, known_shape
 from optimizer.graph.refusal import Contradiction
-from optimizer.ops.arguments import checked_axis
+from optimizer.ops.arguments import positive_axes
 from optimizer.ops.cuts import Cut, Grid, Reach, Tile
 from optimizer.ops.elements import floats, named_elements
 from optimizer.ops.floors import larger
@@ -21,7 +21,7 @@ def _resize(node: Node) -> Shape | None:
     if shape is None:
         rank = None if wanted is None or "axes" in node.attrs else len(named_elements(wanted) or ())
         return unknown_shape(rank or None)
-    axes = [checked_axis(axis, len(shape)) for axis in node.attrs.get("axes") or range(len(shape))]
+    axes = positive_axes(node.attrs.get("axes") or range(len(shape)), len(shape))
     given = [shape[axis] for axis in axes]
     sizes = _scaled_sizes(node, given) if wanted is None or wanted.shape == (0,) else _wanted_sizes(node, given)
     resized = dict(zip(axes, sizes or [unknown() for _ in axes], strict=True))

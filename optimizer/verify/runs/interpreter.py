@@ -179,7 +179,7 @@ class Interpreter:
         used = Counter(value for node in nodes for value in self._reads[node])
         outputs = [value for node in nodes for value in node.outputs if self._demand[value] > used[value]]
         made = {value for node in nodes for value in node.outputs}
-        inputs = {v: self._content(v) for v in used if v not in made and (as_float32 or not self._is_stored(v))}
+        inputs = {v: self._content(v) for v in used if v not in made and (as_float32 or _step(v) or self._is_fed(v))}
         if as_float32:
             inputs = {value: fed.astype(np.float32) if holds_floats(fed) else fed for value, fed in inputs.items()}
         header, seeds = self._environment.header, self._environment.seeds
@@ -273,9 +273,6 @@ class Interpreter:
 
     def _is_fed(self, value: Value) -> bool:
         return value.graph.owner is None and value.const is None and value.name in self._feeds and value.is_input
-
-    def _is_stored(self, value: Value) -> bool:
-        return not _step(value) and not self._is_fed(value)
 
     def _content(self, value: Value) -> Any:
         if value in self._known:

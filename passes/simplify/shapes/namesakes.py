@@ -9,7 +9,7 @@ from optimizer.graph import Graph, Node, Value
 from optimizer.graph.ir import SINK
 from optimizer.graph.proto.functions import function_key
 from optimizer.graph.proto.size_names import declared_names, shared_names
-from optimizer.ops.traits import has_common_type
+from optimizer.ops.traits import MEASURES, has_common_type
 from optimizer.rewrite import ANY_FEATURE, Context, Patch, graph_rule
 
 _ROLE = "gives its sizes names of their own"
@@ -31,7 +31,7 @@ def part_namesakes(graph: Graph, context: Context[None]) -> Iterator[Patch]:
         are_first = [size == shared[name][0] for name, size in sizes if name in shared]
         if not are_first or not has_common_type(port):
             continue
-        uses = [use for use in port.uses if use[0].op not in (SINK, "Shape", "Size") and use[0].mark != _ROLE]
+        uses = [use for use in port.uses if use[0].op not in (SINK, *MEASURES) and use[0].mark != _ROLE]
         if len(uses) <= _MOST_DECLARATIONS:
             misled = {node for node, _ in uses if not all(are_first) and trusts_names(node, functions)}
             uses = [(node, index) for node, index in uses if node in misled or copies_to_float32(node, port)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from optimizer.graph import Graph, Node, Value
 from optimizer.graph.operands import fixed_shape
-from optimizer.ops.analyses.rounding import is_read_by_step, rounding_step_after
+from optimizer.ops.analyses.rounding import is_step, rounding_step_after
 from optimizer.ops.cuts import Carry, Rows, Tile
 from optimizer.rewrite import ANY_FEATURE, QUANTIZED_UNITS, Patch, require
 from optimizer.rewrite.patch import Part
@@ -156,7 +156,8 @@ class _Emitter:
 
 def _meets_a_step(section: Section, value: Value) -> bool:
     """Whether it is the section's last value before a step. A kernel may sum a tile in another order than the whole."""
-    return is_read_by_step(value) or (value in section.exits and rounding_step_after(value) is not None)
+    is_read_by_step = any(is_step(*use) for use in value.uses)
+    return is_read_by_step or (value in section.exits and rounding_step_after(value) is not None)
 
 
 def _bounds(section: Section, value: Value, steps: list[Step]) -> list[int]:

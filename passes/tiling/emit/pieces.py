@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from optimizer.graph import Value
-from optimizer.graph.operands import fixed_shape
+from optimizer.graph.operands import fixed_shape, fixed_size
 from optimizer.ops.cuts import Rows
 
 from .builder import TileBuilder
@@ -67,7 +67,7 @@ class PlanePieces(Pieces):
         self._planes: list[list[Value]] = [[] for _ in range(math.prod(self._shape[:axis]))]
 
     def append(self, part: Value, rows: Rows) -> None:
-        size, count = math.prod(fixed_shape(part)), len(self._planes)
+        size, count = fixed_size(part), len(self._planes)
         strips = self._builder.split(self._builder.reshape(part, [size]), 0, [size // count] * count)
         for plane, strip in zip(self._planes, strips, strict=True):
             plane.append(strip)
