@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeAlias
@@ -21,13 +22,9 @@ WIDE_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
 """The types in which regrouping arithmetic changes only digits that do not matter."""
 _ANY_FLOAT = frozenset(number for name, number in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE")
 _PACKED_BITS: dict[int, int] = {
-    TensorProto.INT2: 2,
-    TensorProto.UINT2: 2,
-    TensorProto.INT4: 4,
-    TensorProto.UINT4: 4,
-    TensorProto.FLOAT4E2M1: 4,
-    TensorProto.FLOAT6E2M3: 6,
-    TensorProto.FLOAT6E3M2: 6,
+    number: int(bits[1])
+    for name, number in TensorProto.DataType.items()  # by name, since each release of onnx has more
+    if (bits := re.match(r"(?:U?INT|FLOAT)([246])(?!\d)", name))
 }
 
 
