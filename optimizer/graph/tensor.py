@@ -18,6 +18,8 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DTYPES = frozenset(TensorProto.DataType.values()) - {TensorProto.UNDEFINED}
 FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 """The floating-point types that numpy has."""
+COMPUTE_FLOATS = frozenset((*FLOATS, TensorProto.BFLOAT16))
+"""Those that models compute in. Narrower ones hold quantized values."""
 WIDE_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
 """The types in which regrouping arithmetic changes only digits that do not matter."""
 _ANY_FLOAT = frozenset(number for name, number in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE")

@@ -4,14 +4,10 @@ import math
 from functools import cache, lru_cache
 from typing import TypeAlias, cast
 
-from onnx import TensorProto
-
 from optimizer.graph import Value
-from optimizer.graph.tensor import FLOATS, byte_size
+from optimizer.graph.tensor import COMPUTE_FLOATS, byte_size
 
 Ints: TypeAlias = tuple[int, ...]
-
-DEVICE_FLOATS = frozenset((*FLOATS, TensorProto.BFLOAT16))
 
 
 def shape_of(value: Value) -> Ints:
@@ -26,7 +22,7 @@ def round_up(size: int, multiple: int) -> int:
 @cache
 def element_size(dtype: int, float_bytes: int | None) -> int:
     """Zero for the types that pack several elements into a byte, which have no strides and share no memory."""
-    if float_bytes and dtype in DEVICE_FLOATS:
+    if float_bytes and dtype in COMPUTE_FLOATS:
         return float_bytes
     return byte_size(dtype, 8) // 8
 

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any
 
 from optimizer.graph import Graph, Value
-from optimizer.graph.tensor import dtype_name
-from optimizer.memory.layout import DEVICE_FLOATS, element_size, shape_of
+from optimizer.graph.tensor import COMPUTE_FLOATS, dtype_name
+from optimizer.memory.layout import element_size, shape_of
 from optimizer.memory.plan import Plan
 
 FORMAT = 1
@@ -53,7 +53,7 @@ def _entry(plan: Plan, value: Value, keys: dict[Value, str], paths: dict[Graph, 
     }
     if link is None:
         entry["size"] = plan.roots[value].size
-    if value.dtype in DEVICE_FLOATS and element != element_size(value.dtype, None):
+    if value.dtype in COMPUTE_FLOATS and element != element_size(value.dtype, None):
         entry["model_dtype"], entry["dtype"] = entry["dtype"], f"float{8 * element}"
     if value in views.overwrites:
         entry["overwrites"] = keys[views.overwrites[value]]

@@ -5,7 +5,7 @@ from enum import Enum
 
 from optimizer.graph import Dim, Node, Refusal, Shape, Value
 from optimizer.graph.operands import known_shape
-from optimizer.memory.layout import DEVICE_FLOATS
+from optimizer.graph.tensor import COMPUTE_FLOATS
 from optimizer.ops.arguments import AxisSlice, axis_slices
 from optimizer.ops.traits import GLOBAL_POOLS, LAYOUT_OPS, POOLS
 from optimizer.targets import Target
@@ -26,7 +26,7 @@ class Width(Enum):
 
 def is_signal(value: Value) -> bool:
     """Whether the device would handle the value, unlike shapes and indices."""
-    return value.dtype in DEVICE_FLOATS
+    return value.dtype in COMPUTE_FLOATS
 
 
 def is_activation(node: Node) -> bool:

@@ -60,12 +60,13 @@ class Effect:
             change[new] += len(uses)
         pending = _producers(each.old for each in self.redirections)
         pending += [item for item in self.unused if isinstance(item, Node)]
+        moved = {(reader, old): new for old, new, uses in self.redirections for reader, _ in uses}
         dead: dict[Node, None] = {}
         while pending:
             node = pending.pop()
             if node not in dead and not any(len(value.uses) + change[value] for value in node.outputs):
                 dead[node] = None
-                change.subtract(reads := node.reads())
+                change.subtract(reads := [moved.get((node, value), value) for value in node.reads()])
                 pending += _producers(reads)
         return dead, change
 

@@ -14,14 +14,13 @@ from optimizer.graph.order import in_dependency_order
 from optimizer.graph.proto.functions import callee_key, function_key
 from optimizer.graph.proto.read import nested_node_protos
 from optimizer.graph.schemas import STANDARD_DOMAINS
-from optimizer.graph.tensor import FLOATS, Tensor, is_float, numpy_dtype
+from optimizer.graph.tensor import COMPUTE_FLOATS, FLOATS, Tensor, is_float, numpy_dtype
 from optimizer.ops.analyses.downstream import Sensitivity
 from optimizer.ops.analyses.quantization import DEQUANTIZE, INTEGER_PRODUCTS
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.registry import OPS
 from optimizer.ops.traits import COMPARISONS, LAYOUT_OPS, RECURRENT
 
-_SMOOTH_TYPES = frozenset((*FLOATS, TensorProto.BFLOAT16))
 _ALL, _FIRST, _REST = range(9), range(1), range(1, 4)
 _ROUNDED_INPUTS = {
     **dict.fromkeys(("Ceil", "DynamicQuantizeLinear", "Floor", "Mod", "Range", "Round"), _ALL),
@@ -48,7 +47,7 @@ def rounding_step_after(value: Value) -> Node | None:
 
 def is_step(node: Node, index: int) -> bool:
     """Whether the node rounds the floats in this input to a grid, or decides by them."""
-    decides = node.op in _DECISIONS and not (node.op.startswith("Cast") and node.output.dtype in _SMOOTH_TYPES)
+    decides = node.op in _DECISIONS and not (node.op.startswith("Cast") and node.output.dtype in COMPUTE_FLOATS)
     decides |= node.op == "MaxPool" and len(node.outputs) > 1
     return _is_float(node.inputs[index]) if decides else _rounds(node, index)
 
@@ -72,7 +71,7 @@ def _refuse(step: Node | None) -> None:
 
 def _is_float(value: Value | None) -> bool:
     """Or may be, and is computed."""
-    return value is not None and value.const is None and (not value.dtype or value.dtype in _SMOOTH_TYPES)
+    return value is not None and value.const is None and (not value.dtype or value.dtype in COMPUTE_FLOATS)
 
 
 def _carries(node: Node, index: int) -> bool:
@@ -83,7 +82,7 @@ def _rounds(node: Node, index: int) -> bool:
     """Whether the node rounds this input to a grid."""
     if (positions := _ROUNDED_INPUTS.get(node.op)) is None:
         return "::" in node.op and _is_float(node.inputs[index]) and _foreign_op_rounds(node)
-    if node.op in ("Cast", "CastLike") and node.output.dtype in (*_SMOOTH_TYPES, TensorProto.BOOL):
+    if node.op in ("Cast", "CastLike") and node.output.dtype in (*COMPUTE_FLOATS, TensorProto.BOOL):
         return False
     if node.op == "GridSample" and node.attr("mode") != "nearest":
         return False

@@ -1,7 +1,7 @@
 """A model of the memory that onnxruntime's CPU provider takes for a graph, which can be far more than a plan's.
 
 onnxruntime hands a freed buffer to the next tensor of the same shape, and holds it until then. Bands of one layer all
-have one shape, so a streamed region needs the sum of its layers' buffers where a plan needs the largest.
+have one shape, so a streamed section needs the sum of its layers' buffers where a plan needs the largest.
 """
 
 import math

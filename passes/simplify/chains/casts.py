@@ -5,13 +5,13 @@ from onnx import TensorProto
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import constant_array
-from optimizer.graph.tensor import FLOATS, WIDE_FLOATS, dtype_name, numpy_dtype
+from optimizer.graph.tensor import COMPUTE_FLOATS, FLOATS, WIDE_FLOATS, dtype_name, numpy_dtype
 from optimizer.ops.elements import INTEGERS
 from optimizer.rewrite import Patch, require, rule
 from optimizer.rewrite.patch import replace_with_op
 
 _QUANTIZED = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
-_PLAIN = (TensorProto.BOOL, TensorProto.BFLOAT16, *FLOATS, *INTEGERS)
+_PLAIN = (TensorProto.BOOL, *COMPUTE_FLOATS, *INTEGERS)
 
 
 def holds_every_value(wide: int, narrow: int) -> bool:

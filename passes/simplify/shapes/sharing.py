@@ -112,7 +112,8 @@ def _patch(graph: Graph, book: Cookbook, results: dict[Value, Ingredient]) -> Pa
             made[recipe] = patch.op(recipe.op, *inputs, **recipe.attributes)
         else:
             made[recipe] = patch.copy(source, inputs).output
-        made[recipe].shape, made[recipe].data = recipe.key.shape, recipe.key.data
+        made[recipe].data = recipe.key.data
+        patch.claim_shape(made[recipe], recipe.key.shape)
     for value, result in results.items():
         assert isinstance(result, Recipe | Value)
         patch.replace(value, made[result] if isinstance(result, Recipe) else result)
