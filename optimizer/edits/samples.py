@@ -71,6 +71,10 @@ class SampleFlow:
     def suspects(self, output: str) -> list[Node]:
         return [node for node in self.upstream(output) if node in self._suspects]
 
+    def stacking_axes(self) -> list[int | None]:
+        """For each output, the axis that holds its samples, if no node at all is a suspect."""
+        return [None if self._suspects else self._axis.get(value) for value in self._graph.outputs]
+
     def frontier(self, output: str) -> list[Value]:
         """The results of the last suspects. If the samples are apart in these, they are in the output."""
         values = {self._outputs[output]: None}

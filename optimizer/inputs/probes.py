@@ -33,6 +33,8 @@ _MAX_UNEQUAL = 24
 _MAX_EMPTY = 6
 _EDGE_SHARE = 4
 """Unequal sizes, and sizes of 0, each get about one part in this many of `CHEAP_WORK`."""
+_WORK_OF_A_PROOF = 100_000
+"""For each node. Where a run takes less, a second one is quicker than proving it needless."""
 _REPEATING = RECURRENT | {"Loop", "Scan", "SequenceMap"}
 _SHAPES_FOR_UNKNOWN_RANK = ((2, 5), (1, 3, 8, 8), (3, 4, 6), (7,))
 
@@ -103,6 +105,9 @@ class Prober:
         self._pinned = self.axes.sizes_of(self._shapes)
         self._typical = next(self._search.candidates(0, self._pinned))
         self.is_cheap = self._search.work(self._typical) < CHEAP_WORK
+        is_costly = self._search.work(self._typical) > max(CHEAP_WORK, _WORK_OF_A_PROOF * len(nodes))
+        self.costly_batch = self._batch_axes() if is_costly and not (rival or self.given or self._pinned) else {}
+        """The dynamic axis of each input, if another batch size is all that a second, costly run would add."""
 
     @property
     def has_thresholds(self) -> bool:
@@ -207,6 +212,13 @@ class Prober:
     def source(self, sizes: Sizes, style: Style, turn: int) -> RandomValues:
         resolved = self.axes.resolved(sizes)
         return RandomValues(np.random.default_rng([self._seed, turn]), style, turn, resolved, self._thresholds)
+
+    def _batch_axes(self) -> dict[str, int]:
+        steers = any(_is_switch(each) or each.dtype == TensorProto.BOOL for each in self._inputs)
+        dims = [(each.name, axis, dim) for each in self._inputs for axis, dim in enumerate(each.shape or ())]
+        places = [(name, axis) for name, axis, dim in dims if not isinstance(dim, int)]
+        is_more = steers or self.has_thresholds or self._search.has_lengths or len(dict(places)) < len(places)
+        return {} if is_more else dict(places)
 
     def _affordable(self, probe: Probe) -> int:
         return CHEAP_WORK // (self._search.work(probe.sizes) + 1)

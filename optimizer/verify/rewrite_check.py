@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from functools import cached_property
 from typing import Any
 
@@ -36,8 +37,13 @@ class RewriteCheck:
         is_converted: bool,
         report: Verification,
         progress: Callable[[str], None],
+        aside: Executor,
     ) -> None:
-        """`is_converted` says that the log starts from the reference in another opset."""
+        """`is_converted` says that the log starts from the reference in another opset.
+
+        Proofs go to `aside`, to be worked out while this thread waits for the runtime.
+        """
+        self._aside = aside
         self._baseline = baseline
         self._reference = reference
         self._model = model
@@ -46,10 +52,14 @@ class RewriteCheck:
         self._report = report
         self._progress = progress
         self._history = History(model, log, reference.proto.functions)
-        self._claims = [claim for rewrite in log for claim in self._history.open_claims(rewrite)]
+        self._finding_claims = aside.submit(lambda: [c for rewrite in log for c in self._history.open_claims(rewrite)])
         if is_converted and baseline.seeds.are_needed:
             baseline.seeds.adopt(self._converted.proto)
         baseline.seeds.follow(log)
+
+    @property
+    def _claims(self) -> list[Claim]:
+        return self._finding_claims.result()
 
     @cached_property
     def _converted(self) -> Skeleton:
@@ -78,6 +88,8 @@ class RewriteCheck:
         everything = range(len(self._claims))
         informative = baseline.informative_outputs(reruns)
         blind = list(everything) if failing or not (reruns and baseline.loads) else self._blind_claims(informative)
+        is_settled = bool(reruns) and not failing and not blind and len(informative) == len(self._outputs)
+        tracing = None if is_settled else self._aside.submit(self._gap_in_the_log, result, bool(failing) or not reruns)
         mismatch = None
         if failing:
             mismatch = self._local.check(everything, failing[-1].run.probe, strict=True)
@@ -91,8 +103,7 @@ class RewriteCheck:
         if violation:
             return self._reject_invalid(violation)
         self._count_coverage(blind)
-        is_settled = bool(reruns) and not failing and not blind and len(informative) == len(self._outputs)
-        if not is_settled and (gap := self._gap_in_the_log(result, reruns, bool(failing))):
+        if tracing and (gap := tracing.result() or self._gap_in_the_conversion(reruns)):
             if failing:
                 return self._fail(f"the result {failing[0]}, and {gap}", failing[0].run.probe)
             return self._give_up(gap)
@@ -140,26 +151,29 @@ class RewriteCheck:
             for number, index in uncovered.items()
         ]
 
-    def _gap_in_the_log(self, result: Skeleton, reruns: list[Rerun], differs: bool) -> str | None:
+    def _gap_in_the_log(self, result: Skeleton, is_unconfirmed: bool) -> str | None:
         """Checking rewrites one by one speaks for the file only if the log leads from the original to that file."""
         model, reference = self._model, self._reference
         if not same_model(model_from_proto(*result), as_it_is, model, self._history.after(len(self._log))):
             return "it holds a change that no rewrite accounts for"
         functions = [function.SerializeToString(deterministic=True) for function in result.proto.functions]
         known = {function.SerializeToString(deterministic=True) for function in reference.proto.functions}
-        if (differs or not reruns) and not self._is_converted and not known.issuperset(functions):
+        if self._is_converted:
+            return None
+        if is_unconfirmed and not known.issuperset(functions):
             return "one of its functions was changed"
+        is_intact = same_model(model_from_proto(*reference), as_it_is, model, as_it_was)
+        return None if is_intact else "a pass changed the graph in place instead of proposing a patch"
+
+    def _gap_in_the_conversion(self, reruns: list[Rerun]) -> str | None:
         if not self._is_converted:
-            is_intact = same_model(model_from_proto(*reference), as_it_is, model, as_it_was)
-            return None if is_intact else "a pass changed the graph in place instead of proposing a patch"
+            return None
         if not reruns:
             return "the conversion to another opset can only be checked by running the model"
         if all(is_all_nan(output) for rerun in reruns for output in rerun.run.outputs.values()):
             return "the conversion to another opset cannot be checked on outputs that are all NaN"
-        converted = (output_differences(self._local, model, t, as_it_was) for t in reruns if not t.agrees)
-        if all(difference.agrees for differences in converted for difference in differences.values()):
-            return None
-        if self._conversion_agrees():
+        converted = (output_differences(self._local, self._model, t, as_it_was) for t in reruns if not t.agrees)
+        if all(each.agrees for differences in converted for each in differences.values()) or self._conversion_agrees():
             return None
         return "the conversion to another opset already does; leave out --opset"
 
@@ -237,6 +251,8 @@ class RewriteCheck:
         ways = {"proven": coverage.proven, "checked locally": coverage.local, "checked end to end": coverage.end_to_end}
         rewrites = ", ".join(f"{count} {way}" for way, count in ways.items() if count)
         runs = f"compared on {counted(report.runs, 'set')} of inputs" if report.runs else self._baseline.excuse()
+        if self._baseline.search.owes_batch:
+            runs += ", and both models provably treat each sample of a batch alone"
         if report.runs and not self._baseline.loads:
             runs += ", with stand-ins for kernels that onnxruntime lacks"
         return report.conclude("passed", runs + (f"; rewrites: {rewrites}" if rewrites else "") + remark)

@@ -68,18 +68,26 @@ class Verifier:
             return report.conclude("failed", f"the result's interface is not the original's: {report.interface[0]}")
         if not log and same_bytes(self._reference, result):
             return self._pass_identical(report)
+        from concurrent.futures import ThreadPoolExecutor
+
+        from optimizer.verify.batching import are_batched_alike
         from optimizer.verify.rewrite_check import RewriteCheck
 
         violation = new_violation(self._reference.proto, result.proto)
-        check = RewriteCheck(baseline, self._reference, model, log, is_converted, report, self._progress)
-        baseline.refuse_invalid()  # the first to wait for the child
-        baseline.wait()
-        if baseline.is_fatal or not baseline.probes:
-            return _inconclusive(report, baseline.obstacle("the original model"))
-        try:
-            return check.decide(result, violation)
-        except (CrashError, HangError) as error:
-            return _inconclusive(report, f"{brief(error)} on the result; {baseline.remedy(error)}")
+        with ThreadPoolExecutor(1) as aside:
+            check = RewriteCheck(baseline, self._reference, model, log, is_converted, report, self._progress, aside)
+            axes = baseline.prober.costly_batch
+            is_batch_proven = bool(axes) and are_batched_alike(self._reference, result, axes)
+            baseline.refuse_invalid()  # the first to wait for the child
+            baseline.wait()
+            if baseline.is_fatal or not baseline.probes:
+                return _inconclusive(report, baseline.obstacle("the original model"))
+            try:
+                if not is_batch_proven:
+                    baseline.search.run_second_batch()
+                return check.decide(result, violation)
+            except (CrashError, HangError) as error:
+                return _inconclusive(report, f"{brief(error)} on the result; {baseline.remedy(error)}")
 
     def _pass_identical(self, report: Verification) -> Verification:
         """Nothing can differ, but exit 0 also says that the file works."""

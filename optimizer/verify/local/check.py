@@ -34,8 +34,10 @@ _ROUNDING: dict[int, float] = {TensorProto.FLOAT16: 2**-11, TensorProto.BFLOAT16
 _LEEWAY = END_TO_END.float32 / LOCAL.float32
 """A difference that rounding is shown to cause may be as large as is allowed at the outputs."""
 _ELEMENTS_TO_SHOW_ROUNDING = 16
-_MAX_REGION = 64
+_MAX_CHANGED_NODES = 64
 _FURTHER_PROBES = 12
+_PROBES_AT_ONCE = 8
+"""They share the work of loading, but each holds its own live tensors."""
 _LARGEST_ROUNDING_EFFECT = 0.01
 
 
@@ -74,12 +76,19 @@ class LocalCheck:
         self._wiring = wiring
         self._samples: dict[int, list[tuple[Any, Any]]] = {}
 
-    def check(self, indices: Sequence[int], probe: Probe, strict: bool = False) -> Mismatch | None:
+    def check(self, indices: Sequence[int], *probes: Probe, strict: bool = False) -> Mismatch | None:
         """The first of these claims that is wrong. With `strict`, a dropped op must not matter to tiny elements."""
-        suspects = self._compare(indices, probe, strict=strict)
+        for start in range(0, len(probes), _PROBES_AT_ONCE):
+            some = probes[start : start + _PROBES_AT_ONCE]
+            for probe, suspects in zip(some, self._compare(indices, *some, strict=strict), strict=True):
+                if mismatch := self._first_wrong(suspects, probe, strict):
+                    return mismatch
+        return None
+
+    def _first_wrong(self, suspects: dict[int, Difference], probe: Probe, strict: bool) -> Mismatch | None:
         if in_parts := [index for index in suspects if (rewrite := self.claims[index].rewrite) and rewrite.parts]:
             suspects = {index: difference for index, difference in suspects.items() if index not in in_parts}
-            suspects |= self._compare(in_parts, probe, strict=strict, pins=self.pins(probe))
+            suspects |= self._compare(in_parts, probe, strict=strict, pins=self.pins(probe))[0]
         for index, difference in sorted(suspects.items()):
             if not self._is_ill_conditioned(self.claims[index], probe, difference):
                 return Mismatch(self.claims[index], probe, str(difference))
@@ -94,8 +103,9 @@ class LocalCheck:
         probes = [probe for probe in self.baseline.probes if edges or not probe.is_edge]
         # A branch that is not taken may demand other sizes, and its rewrites may rely on that.
         outermost = [index for index in indices if self.claims[index].old.graph.owner is None]
-        for probe in probes:
-            if probe is not done and (mismatch := self.check(outermost if probe.is_edge else indices, probe)):
+        for is_edge, chosen in ((False, indices), (True, outermost)):
+            alike = [probe for probe in probes if probe.is_edge == is_edge and probe is not done]
+            if mismatch := self.check(chosen, *alike):
                 return mismatch
         if not self.unconfirmed(indices):
             return None
@@ -108,7 +118,7 @@ class LocalCheck:
                 return mismatch
         for probe in probes[:2]:
             # Made-up values may break what the rewrite rightly relied on, so a difference here convicts nothing.
-            for index, difference in self._compare(self.unconfirmed(indices), probe, improvise=True).items():
+            for index, difference in self._compare(self.unconfirmed(indices), probe, improvise=True)[0].items():
                 self.obstacles[index] = f"on made-up values it {difference}"
                 indices = [other for other in indices if other != index]
         return None
@@ -136,13 +146,13 @@ class LocalCheck:
         return {parts[at].new: whole[parts[at].place] for at, [whole] in wholes if holds_floats(whole)}
 
     def _compare(
-        self, indices: Sequence[int], probe: Probe, strict: bool = False, **options: Any
-    ) -> dict[int, Difference]:
-        """Records what agrees and what cannot be compared, and returns what differs."""
-        interpreter = self.interpreter(probe, **options)
-        suspects = {}
-        for position, (old, new) in interpreter.compute([self.claims[index][:2] for index in indices]):
-            index = indices[position]
+        self, indices: Sequence[int], *probes: Probe, strict: bool = False, **options: Any
+    ) -> list[dict[int, Difference]]:
+        """Records what agrees and what cannot be compared, and returns what differs on each of the probes."""
+        team = {self.interpreter(probe, **options): (probe, dict[int, Difference]()) for probe in probes}
+        first, *others = team
+        for interpreter, position, (old, new) in first.compute_beside(others, [self.claims[i][:2] for i in indices]):
+            (probe, suspects), index = team[interpreter], indices[position]
             claim = self.claims[index]
             if isinstance(old, Failure):
                 self.obstacles.setdefault(index, _cannot_run(old))
@@ -164,7 +174,7 @@ class LocalCheck:
                 self.errors[index] = max(self.errors.get(index, 0.0), difference.relative)
             if claim.rewrite is None:
                 self._samples.setdefault(index, []).append((sample_of(old), sample_of(new)))
-        return suspects
+        return [suspects for _, suspects in team.values()]
 
     def _tolerance(self, claim: Claim, old: Any, interpreter: Interpreter, strict: bool) -> Tolerance:
         """That of the coarsest type that goes into the changed nodes.
@@ -186,7 +196,7 @@ class LocalCheck:
         if claim.rewrite is None:
             return self._span(claim)
         producers = [value.producer for value in (claim.old, claim.new) if value.producer]
-        is_small = len(claim.rewrite.removed) + len(claim.rewrite.added) <= _MAX_REGION
+        is_small = len(claim.rewrite.removed) + len(claim.rewrite.added) <= _MAX_CHANGED_NODES
         nodes = [*claim.rewrite.removed, *claim.rewrite.added] if is_small else producers
         return [v for node in nodes for v in reads(node, self._wiring) if v.const is None and v.producer not in nodes]
 
@@ -202,7 +212,7 @@ class LocalCheck:
         shared = set(in_dependency_order([claim.new], lambda value: sources(value) if is_new(value) else []))
         span = [claim.old]
         for value in span:
-            if value not in shared and len(span) < _MAX_REGION:
+            if value not in shared and len(span) < _MAX_CHANGED_NODES:
                 span += [source for source in dict.fromkeys(sources(value)) if source not in span]
         return span[1:]
 
@@ -211,7 +221,7 @@ class LocalCheck:
         if difference.unlike or not difference.tolerance:
             return False
         boundary = self._boundary(claim)
-        removed = claim.rewrite.removed if claim.rewrite and len(claim.rewrite.removed) <= _MAX_REGION else ()
+        removed = claim.rewrite.removed if claim.rewrite and len(claim.rewrite.removed) <= _MAX_CHANGED_NODES else ()
         inner = [value for node in removed for value in reads(node, self._wiring) if value.const is None]
         plain, *operands = next(self.interpreter(probe).compute([[claim.old, *boundary, *inner]]))[1]
         # Where the operands cancel, as in x - log(exp(x)), the whole result is rounding.

@@ -19,6 +19,7 @@ from optimizer.graph.tensor import holds_floats, onnx_dtype
 from optimizer.graph.wiring import Wiring, reads
 from optimizer.inputs.datasets import Feeds
 from optimizer.inputs.random_values import RandomValues
+from optimizer.ops.traits import is_deterministic
 from optimizer.runtime.child import Runtime
 from optimizer.runtime.errors import CrashError, HangError, MissingKernelError, RunError
 from optimizer.runtime.fragment import Fragment, Header, stored_content
@@ -100,21 +101,34 @@ class Interpreter:
         self._readers: dict[Value, list[tuple[Node, int]]] = {}
         self._demand: Counter[Value] = Counter()
         self._exports_per_part = 8
+        self._loaded: dict[object, Fragment] = {}
+        """What the runtime holds, by its nodes and types, if that may run again on other inputs."""
 
     def compute(self, groups: Sequence[Sequence[Value]]) -> Iterator[tuple[int, list[Any]]]:
         """The index and the contents of each group of values, as they become ready."""
+        return ((index, contents) for _, index, contents in self.compute_beside([], groups))
+
+    def compute_beside(
+        self, others: list["Interpreter"], groups: Sequence[Sequence[Value]]
+    ) -> Iterator[tuple["Interpreter", int, list[Any]]]:
+        """With `others` that have the same wiring. They take turns, so each part is built and loaded once for all."""
         depths = self._depths(groups)
-        waiting = sorted(range(len(groups)), key=lambda i: max((depths.get(_step(v), 0) for v in groups[i]), default=0))
-        steps = in_dependency_order(self._steps([value for i in waiting for value in groups[i]]), self._needs)
+        order = sorted(range(len(groups)), key=lambda i: max((depths.get(_step(v), 0) for v in groups[i]), default=0))
+        steps = in_dependency_order(self._steps([value for i in order for value in groups[i]]), self._needs)
         wanted = Counter(value for group in groups for value in group)
-        self._demand = wanted + Counter(value for step in steps for value in self._reads[step])
-        waiting.reverse()
+        demand = wanted + Counter(value for step in steps for value in self._reads[step])
+        team = {each: list(reversed(order)) for each in (self, *others)}
+        for each in team:
+            each._reads, each._readers, each._loaded = self._reads, self._readers, self._loaded
+            each._demand = demand.copy()
         for part in self._parts(steps, wanted):
-            self._run(part)
-            while waiting and all(value in self._known or not _step(value) for value in groups[waiting[-1]]):
-                index = waiting.pop()
-                yield index, [self._content(value) for value in groups[index]]
-                self._release(groups[index])
+            for each, waiting in team.items():
+                each._run(part)
+                while waiting and all(value in each._known or not _step(value) for value in groups[waiting[-1]]):
+                    index = waiting.pop()
+                    yield each, index, [each._content(value) for value in groups[index]]
+                    each._release(groups[index])
+            self._exports_per_part = min(each._exports_per_part for each in team)
 
     def _depths(self, groups: Sequence[Sequence[Value]]) -> dict[Step | None, int]:
         depths: dict[Step | None, int] = {}
@@ -165,7 +179,7 @@ class Interpreter:
             else:
                 nodes.append(step)
         try:
-            self._finish(nodes, self._evaluate(self._fragment(nodes)))
+            self._finish(nodes, self._evaluate(nodes))
         except HangError:
             raise
         except RunError as error:
@@ -175,31 +189,44 @@ class Interpreter:
                 self._run([*nodes[: len(nodes) // 2]])
                 self._run([*nodes[len(nodes) // 2 :]])
 
-    def _fragment(self, nodes: list[Node], as_float32: bool = False) -> Fragment:
+    def _ends(self, nodes: list[Node], as_float32: bool = False) -> tuple[dict[Value, Any], list[Value]]:
+        """What the nodes have to be fed, and which of their results are needed afterwards."""
         used = Counter(value for node in nodes for value in self._reads[node])
         outputs = [value for node in nodes for value in node.outputs if self._demand[value] > used[value]]
         made = {value for node in nodes for value in node.outputs}
         inputs = {v: self._content(v) for v in used if v not in made and (as_float32 or _step(v) or self._is_fed(v))}
         if as_float32:
             inputs = {value: fed.astype(np.float32) if holds_floats(fed) else fed for value, fed in inputs.items()}
+        return inputs, outputs
+
+    def _fragment(self, nodes: list[Node], inputs: dict[Value, Any], outputs: list[Value]) -> Fragment:
         header, seeds = self._environment.header, self._environment.seeds
         return Fragment(header, nodes, inputs, outputs, self._wiring, seeds.stamp_node)
 
-    def _evaluate(self, fragment: Fragment) -> dict[Value, Any]:
-        if not fragment.outputs:
-            return {}
+    def _load(self, fragment: Fragment, opset: int | None) -> Fragment:
+        self._loaded.clear()
         try:
-            self._environment.runtime.load(fragment.model)
+            self._environment.runtime.load(relabelled(fragment.model, opset, False) if opset else fragment.model)
         except (CrashError, HangError):
             raise
         except RunError as error:
             refusal = UnloadableError(str(error))
             refusal.blame = error.blame
             raise refusal from error
-        results = self._environment.runtime.run(fragment.feeds, self._patience)
+        return fragment
+
+    def _evaluate(self, nodes: list[Node], as_float32: bool = False, opset: int | None = None) -> dict[Value, Any]:
+        inputs, outputs = self._ends(nodes, as_float32)
+        if not outputs:
+            return {}
+        key = (opset, *nodes, *outputs, *((value, getattr(fed, "dtype", object())) for value, fed in inputs.items()))
+        fragment = self._loaded.pop(key, None) or self._load(self._fragment(nodes, inputs, outputs), opset)
+        results = self._environment.runtime.run(dict(zip(fragment.feeds, inputs.values(), strict=True)), self._patience)
+        if all(map(is_deterministic, nodes)):  # random ops have to start their draws afresh
+            self._loaded[key] = fragment
         size = sum(getattr(result, "nbytes", 0) for result in results) // len(results)
         self._exports_per_part = max(2, min(4 * self._exports_per_part, _BYTES_PER_PART // (size + 1), _MAX_NODES))
-        return dict(zip(fragment.outputs, results, strict=True))
+        return dict(zip(outputs, results, strict=True))
 
     def _without_kernel(self, node: Node) -> dict[Value, Any] | None:
         """Compute a node as the revision before of its op, in float32, or else in onnx's reference evaluator."""
@@ -207,15 +234,13 @@ class Interpreter:
 
         schema = find_schema(node.op, node.opset)
         if schema and is_plain(node.op, schema.since_version) and not node.subgraphs:
-            fragment = self._fragment([node])
-            fragment.model = relabelled(fragment.model, schema.since_version - 1, same_ops_only=False)
             with suppress(UnloadableError):
-                return self._evaluate(fragment)
+                return self._evaluate([node], opset=schema.since_version - 1)
         contents = [self._content(value) for value in self._reads[node]]
         odd = [each.dtype for each in contents if holds_floats(each) and onnx_dtype(each.dtype) != TensorProto.FLOAT]
         if odd and node.op not in _TYPED_BY_OPERAND:
             try:
-                results = self._evaluate(self._fragment([node], as_float32=True))
+                results = self._evaluate([node], as_float32=True)
             except UnloadableError:
                 pass
             else:
@@ -224,7 +249,7 @@ class Interpreter:
                 return {value: each if keeps[value] else each.astype(odd[0]) for value, each in results.items()}
         if node.subgraphs or not is_standard(node.proto.op_type, node.proto.domain):
             return None
-        fragment = self._fragment([node])
+        fragment = self._fragment([node], *self._ends([node]))
         outputs = run_in_reference_evaluator(fragment)
         return None if outputs is None else dict(zip(fragment.outputs, outputs, strict=False))
 

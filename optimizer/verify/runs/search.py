@@ -10,7 +10,7 @@ from optimizer.errors import UsageError
 from optimizer.graph import Node
 from optimizer.graph.tensor import holds_floats
 from optimizer.inputs.probes import Probe, Prober
-from optimizer.inputs.random_values import MAX_ELEMENTS
+from optimizer.inputs.random_values import MAX_ELEMENTS, Style
 from optimizer.runtime.errors import AbortedError, CrashError, HangError, RunError, brief
 from optimizer.verify.runs.interpreter import UnloadableError
 from optimizer.verify.runs.piecewise import Piecewise
@@ -45,6 +45,8 @@ class RunSearch:
         self.error: RunError | None = None
         """Why there are none."""
         self.one_is_enough = False
+        self.owes_batch = False
+        """Whether the run on a batch was put off, since a proof may make it needless."""
         self._session = session
         self._is_piecewise = isinstance(session, Piecewise)
         self._prober = prober
@@ -66,6 +68,13 @@ class RunSearch:
             self._repeat_draws()
         if self.runs:
             self.error = None
+
+    def run_second_batch(self) -> None:
+        if self.owes_batch:
+            self._session.open()
+            self._take_turn(1, "plain")
+            self._repeat_draws()
+            self.owes_batch, self.error = False, None
 
     def reach(self, added: list[Node]) -> None:
         """Add runs that pass the thresholds and bounds which rewrites brought in."""
@@ -113,11 +122,14 @@ class RunSearch:
 
     def _take_turns(self) -> None:
         for turn, style in self._prober.turns():
-            if not (self.runs and self.one_is_enough):
-                known = [run.probe.sizes for run in self.runs]
-                self._keep_first(
-                    self._prober.attempts(turn, style, known), _LATER_ATTEMPTS if turn else _FIRST_ATTEMPTS
-                )
+            has_single_sample = bool(self.runs) and set(self.runs[0].probe.sizes.values()) == {1}
+            self.owes_batch = has_single_sample and bool(self._prober.costly_batch) and not self._is_piecewise
+            if not (self.runs and self.one_is_enough) and not self.owes_batch:
+                self._take_turn(turn, style)
+
+    def _take_turn(self, turn: int, style: Style) -> None:
+        known = [run.probe.sizes for run in self.runs]
+        self._keep_first(self._prober.attempts(turn, style, known), _LATER_ATTEMPTS if turn else _FIRST_ATTEMPTS)
 
     def _search(self) -> None:
         self._take_turns()

@@ -21,7 +21,7 @@ class Session:
         self._is_open = False
 
     def open(self) -> None:
-        """LiveBytes the model, in place of whatever the runtime holds. Random ops start their draws afresh."""
+        """Load the model, in place of whatever the runtime holds. Random ops start their draws afresh."""
         self._runtime.load(self._model, LoadOptions(reuses_buffers=self.reuses_buffers))
         self._is_open = True
 
