@@ -45,6 +45,12 @@ def test_the_python_page():
     assert "cannot be met" in done.stdout, done.stderr
 
 
+def test_the_page_on_passes():
+    Path("test_page.py").write_text("".join(blocks(ROOT / "docs/writing-a-pass.md", "python")))
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", "test_page.py"], capture_output=True, text=True)
+    assert "2 passed" in done.stdout, done.stdout
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", lambda match: match[0].replace("](", ""), page.read_text(), flags=re.DOTALL)

@@ -10,7 +10,7 @@ from optimizer.runtime import errors
 from optimizer.runtime.backend import LoadOptions
 
 _PROVIDERS = ["CPUExecutionProvider"]
-_OLDEST_RELEASE = (1, 32)
+_OLDEST_RELEASE = (1, 23)
 """As in pyproject.toml, which another distribution of the module, such as onnxruntime-gpu, gets around."""
 _TYPES_NUMPY_LACKS = ("bfloat16)", "float8", "float6", "float4", "int4)", "int2)")
 _SOURCE_LOCATION = re.compile(

@@ -159,6 +159,17 @@ def test_a_claimed_shape_neither_hides_a_fault_nor_goes_unchecked(source, claime
     assert not s.model.changed
 
 
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_a_marked_node_is_kept_if_its_reader_is_replaced_too(order):
+    s = Subject("g (float[3] x) => (float[3] y) { a = Neg(x) b = Neg(a) y = Add(a, b) }")
+    s["a"].producer.proto.doc_string = "opt-mark/1 a-lowering"
+    s.model.has_marks = True
+    patch = s.patch("a")
+    new = {"a": patch.op("Mul", s["x"], np.float32(-1)), "b": s["x"]}
+    with pytest.raises(Refusal, match="a-lowering"):
+        apply(patch.replace_each([s[name] for name in order], [new[name] for name in order]))
+
+
 def test_only_a_lowering_pass_removes_a_marked_node():
     s = Subject(TWICE.format("float[3] y"))
     patch = s.patch("a")

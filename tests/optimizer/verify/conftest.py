@@ -1,3 +1,4 @@
+import sys
 import tempfile
 
 import pytest
@@ -21,8 +22,12 @@ def idle_children():
 @pytest.fixture(autouse=True)
 def children_are_reused(request, idle_children, monkeypatch):
     """Starting onnxruntime would be most of each test's time. Tests of crashes get children of their own."""
+
+    def keep_unless_broken(process):
+        (launch.end_child if isinstance(sys.exception(), EOFError) else idle_children.append)(process)
+
     if "crash" not in request.node.name:
         obtain = launch.obtain_child
         monkeypatch.setattr(child, "obtain_child", lambda name: idle_children.pop() if idle_children else obtain(name))
-        monkeypatch.setattr(child, "end_child", idle_children.append)
+        monkeypatch.setattr(child, "end_child", keep_unless_broken)
         monkeypatch.setattr(child.Runtime, "abort", lambda runtime: None)

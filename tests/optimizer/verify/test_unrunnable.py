@@ -87,7 +87,7 @@ def test_an_onnxruntime_that_cannot_find_the_weights_verifies_nothing(last, tmp_
 def test_an_old_onnxruntime_is_named_after_its_crash_or_error(tmp_path, monkeypatch):
     (tmp_path / "onnxruntime.py").write_text("__version__ = '1.17.3'")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with pytest.raises(InconclusiveError, match=r"onnxruntime 1\.17\.3 is older than the 1\.32 that opt needs"):
+    with pytest.raises(InconclusiveError, match=r"onnxruntime 1\.17\.3 is older than the 1\.23 that opt needs"):
         optimize(parse("g (float[3] x) => (float[3] y) { y = Neg(x) }"))
 
 
