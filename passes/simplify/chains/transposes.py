@@ -1,8 +1,8 @@
 """Chains of Transposes, alone or mixed with reshapes."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from optimizer.graph import Dim, Node, Shape, Value
 from optimizer.graph.dims import exact_quotient
@@ -35,80 +35,74 @@ def merge_transposes(node: Node) -> Patch | None:
     return patch.replace(node.output, transpose(patch, inner.input(0), [first[axis] for axis in permutation(node)]))
 
 
-@dataclass(eq=False)
-class _Factor:
-    """A part of an axis that a chain never tears apart."""
+class Index(NamedTuple):
+    """An axis, or a factor of one."""
 
+    name: str
     size: Dim
 
 
-class _Layout:
-    """Follows a tensor's elements through reshapes and Transposes, as an order of factors of its axes."""
-
-    def __init__(self, shape: Shape) -> None:
-        self.before = [_Factor(dim) for dim in shape if dim != 1]
-        self.now = list(self.before)
-
-    def transpose(self, shape: Shape, perm: Sequence[int]) -> bool:
-        """Returns False if the axes of `shape` cut across the factors."""
-        pending, axes = self.now[::-1], []
-        for dim in shape:
-            factors = []
-            while dim != 1:
-                if not pending:
-                    return False
-                factor = pending.pop()
-                remaining = exact_quotient(dim, factor.size)
-                if remaining is None:
-                    if (rest := exact_quotient(factor.size, dim)) is None:
-                        return False
-                    pending.append(_Factor(rest))
-                    self.before.insert(self.before.index(factor) + 1, pending[-1])
-                    factor.size, remaining = dim, 1
-                factors.append(factor)
-                dim = remaining
-            axes.append(factors)
-        self.now = [factor for axis in perm for factor in axes[axis]]
-        return not pending
-
-    def runs(self) -> list[list[_Factor]]:
-        """The longest runs of factors that stay together, in their first order."""
-        runs: list[list[_Factor]] = []
-        for factor in self.before:
-            if runs and self.now.index(runs[-1][-1]) + 1 == self.now.index(factor):
-                runs[-1].append(factor)
-            else:
-                runs.append([factor])
-        return runs
+Layout: TypeAlias = tuple[tuple[Index, ...], ...]
+"""For each axis, the indices that it holds, slowest first. An index of size 1 is left out."""
 
 
-def _axes_of(shape: Shape, factors: list[_Factor]) -> list[list[_Factor]] | None:
-    """The factors of each axis of `shape`, if no factor spans two axes."""
-    pending, axes = factors[::-1], []
+def laid_out(
+    indices: list[Index], shape: Shape, name_parts: Callable[[str], tuple[str, str] | None] = lambda name: None
+) -> Layout | None:
+    """The indices, in this order, under a shape. One may be divided between two axes if its parts are given names."""
+    pending, axes = indices[::-1], []
     for dim in shape:
-        axis: list[_Factor] = []
-        while _size(axis) != dim:
+        held = []
+        while dim != 1:
             if not pending:
                 return None
-            axis.append(pending.pop())
-        axes.append(axis)
-    return None if pending else axes
+            index = pending.pop()
+            if (rest := exact_quotient(dim, index.size)) is None:
+                if (names := name_parts(index.name)) is None or (inner := exact_quotient(index.size, dim)) is None:
+                    return None
+                pending.append(Index(names[1], inner))
+                index, rest = Index(names[0], dim), 1
+            held.append(index)
+            dim = rest
+        axes.append(tuple(held))
+    return None if pending else tuple(axes)
 
 
-def _size(factors: list[_Factor]) -> Dim:
-    return math.prod(factor.size for factor in factors)
+def layout_shape(layout: Layout) -> Shape:
+    return tuple(math.prod(index.size for index in axis) for axis in layout)
 
 
-def _permutation_between(
-    axes: list[list[_Factor]] | None, order: list[_Factor], wanted: Shape | None = None
-) -> list[int] | None:
-    """The order of `axes` that lists their factors in `order`, with those of size 1 placed to give `wanted`."""
+def _order_after(chain: list[Node], before: Shape) -> list[Index] | None:
+    """The factors of the first axes that the chain never tears apart. Their names sort in the order they began in."""
+    order = [Index(f"{axis:02}", dim) for axis, dim in enumerate(before) if dim != 1]
+    for node in chain:
+        if node.op == "Transpose":
+            shape = node.input(0).shape
+            if shape is None or (axes := laid_out(order, shape, lambda name: (name + "a", name + "b"))) is None:
+                return None
+            order = [index for axis in permutation(node) for index in axes[axis]]
+    return order
+
+
+def _runs(first: list[Index], last: list[Index]) -> Layout:
+    """The longest runs of indices that stay together, in their first order."""
+    runs: list[tuple[Index, ...]] = []
+    for index in first:
+        if runs and last.index(runs[-1][-1]) + 1 == last.index(index):
+            runs[-1] += (index,)
+        else:
+            runs.append((index,))
+    return tuple(runs)
+
+
+def _permutation_between(axes: Layout | None, order: list[Index], wanted: Shape | None = None) -> list[int] | None:
+    """The order of `axes` that lists their indices in `order`, with those of size 1 placed to give `wanted`."""
     if axes is None:
         return None
-    perm = sorted((axis for axis, factors in enumerate(axes) if factors), key=lambda axis: order.index(axes[axis][0]))
-    if [factor for axis in perm for factor in axes[axis]] != order:
+    perm = sorted((axis for axis, held in enumerate(axes) if held), key=lambda axis: order.index(axes[axis][0]))
+    if [index for axis in perm for index in axes[axis]] != order:
         return None
-    units = [axis for axis, factors in enumerate(axes) if not factors]
+    units = [axis for axis, held in enumerate(axes) if not held]
     places = [axis for axis, dim in enumerate(wanted or ()) if dim == 1]
     for place, unit in zip(places if len(places) == len(units) else units, units, strict=True):
         perm.insert(place, unit)
@@ -130,15 +124,10 @@ def merge_layout_chain(node: Node) -> Patch | None:
 def _shorten(chain: list[Node]) -> Patch | None:
     source, last = chain[0].input(0), chain[-1]
     before, after = source.shape, last.output.shape
-    if before is None or after is None or 0 in before:
+    if before is None or after is None or 0 in before or (order := _order_after(chain, before)) is None:
         return None
-    layout = _Layout(before)
-    for node in chain:
-        shape = node.input(0).shape
-        if node.op == "Transpose" and (shape is None or 0 in shape or not layout.transpose(shape, permutation(node))):
-            return None
     best = None
-    plans = _plans(layout, before, after)
+    plans = _plans(order, before, after)
     if chain[0].op != "Transpose":  # among equals, keep the order in which attention and the like are recognized
         plans.sort(key=lambda plan: plan[0] == before)
     for middle, perm in plans:
@@ -157,16 +146,17 @@ def _shorten(chain: list[Node]) -> Patch | None:
     return best
 
 
-def _plans(layout: _Layout, before: Shape, after: Shape) -> list[tuple[Shape, list[int]]]:
-    """Shapes in which one Transpose does the chain's work, each with its permutation."""
-    if layout.now == layout.before:
+def _plans(last: list[Index], before: Shape, after: Shape) -> list[tuple[Shape, list[int]]]:
+    """Shapes in which one Transpose puts the indices in this order, each with its permutation."""
+    first = sorted(last)
+    if first == last:
         return [(before, [])]
     plans = []
-    if perm := _permutation_between(_axes_of(before, layout.before), layout.now, after):
+    if perm := _permutation_between(laid_out(first, before), last, after):
         plans.append((before, perm))
-    if back := _permutation_between(_axes_of(after, layout.now), layout.before):
+    if back := _permutation_between(laid_out(last, after), first):
         plans.append((tuple(after[axis] for axis in back), inverse(back)))
-    runs = layout.runs()
-    if perm := _permutation_between(runs, layout.now):
-        plans.append((tuple(map(_size, runs)), perm))
+    runs = _runs(first, last)
+    if perm := _permutation_between(runs, last):
+        plans.append((layout_shape(runs), perm))
     return plans

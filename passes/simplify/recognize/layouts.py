@@ -1,31 +1,21 @@
 """Following the batch, head, sequence and feature indices of a tensor through Reshapes and Transposes."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from optimizer.graph import Dim, Node, Shape, Value
-from optimizer.graph.dims import exact_quotient
+from optimizer.graph import Dim, Shape, Value
 from optimizer.ops.arguments import permutation, reshape_target
 from optimizer.ops.traits import RESHAPES
 from optimizer.rewrite import Patch, Refusal
 
+from ..chains.transposes import Index, Layout, laid_out, layout_shape
 from .matching import scaling
 
 HEADS, REPEATS = "h", "r"
 """The index of a head, and that of the query heads which share it."""
 
 _LONGEST_CHAIN = 12
-
-
-class Index(NamedTuple):
-    name: str
-    size: Dim
-
-
-Layout: TypeAlias = tuple[tuple[Index, ...], ...]
-"""For each axis, the indices that it holds, slowest first. An index of size 1 is left out."""
 
 
 def make_layout(axes: str, **sizes: Dim) -> Layout:
@@ -76,7 +66,11 @@ def destinations(first: View) -> list[View]:
     """`first`, and the tensors that are made from it, and from nothing else, by moving elements."""
     views = [first]
     while len(views) < _LONGEST_CHAIN and (node := views[-1].value.only_reader):
-        layout = _layout_after(node, views[-1].layout)
+        layout: Layout | None = None
+        if node.op == "Transpose":
+            layout = tuple(views[-1].layout[axis] for axis in permutation(node))
+        elif node.op in RESHAPES and node.output.shape is not None:
+            layout = _regrouped(views[-1].layout, node.output.shape)
         if layout is None:
             break
         views.append(View(node.output, layout, len(views)))
@@ -97,7 +91,7 @@ def find_move(source: Layout, wanted: Layout) -> Move | None:
         return Move(0, lambda patch, value: value)
     if _flat(source) == _flat(wanted):
         with suppress(Refusal):
-            target = reshape_target(_shape(source), _shape(wanted), None)  # Attention refuses empty tensors anyway
+            target = reshape_target(layout_shape(source), layout_shape(wanted), None)  # Attention takes no size of 0
             return Move(1, lambda patch, value: patch.op("Reshape", value, shape=target))
     order: list[int] = []
     for held in wanted:
@@ -111,37 +105,11 @@ def _flat(layout: Layout) -> list[Index]:
     return [index for axis in layout for index in axis]
 
 
-def _shape(layout: Layout) -> Shape:
-    return tuple(math.prod(index.size for index in axis) for axis in layout)
-
-
-def _layout_after(node: Node, layout: Layout) -> Layout | None:
-    if node.op == "Transpose":
-        return tuple(layout[axis] for axis in permutation(node))
-    if node.op in RESHAPES and node.output.shape is not None:
-        return _regrouped(layout, node.output.shape)
-    return None
-
-
-def _regrouped(layout: Layout, shape: Sequence[Dim]) -> Layout | None:
+def _regrouped(layout: Layout, shape: Shape) -> Layout | None:
     """The layout of the same elements under another shape. Only the heads may be divided between two axes."""
-    pending, axes = _flat(layout)[::-1], []
-    may_divide = all(index.name != REPEATS for index in pending)
-    for dim in shape:
-        held = []
-        while dim != 1:
-            if not pending:
-                return None
-            index = pending.pop()
-            if (rest := exact_quotient(dim, index.size)) is None:
-                if not may_divide or index.name != HEADS or (repeats := exact_quotient(index.size, dim)) is None:
-                    return None
-                pending.append(Index(REPEATS, repeats))
-                index, rest, may_divide = Index(HEADS, dim), 1, False
-            held.append(index)
-            dim = rest
-        axes.append(tuple(held))
-    return None if pending else tuple(axes)
+    indices = _flat(layout)
+    parts = {} if any(index.name == REPEATS for index in indices) else {HEADS: (HEADS, REPEATS)}
+    return laid_out(indices, shape, parts.get)
 
 
 def _without_repeats(layout: Layout, source: Shape) -> Layout | None:
@@ -151,7 +119,7 @@ def _without_repeats(layout: Layout, source: Shape) -> Layout | None:
     fastest = REPEATS if any(index.name == REPEATS for index in _flat(layout)) else HEADS
     padded = (1,) * (len(layout) - len(source)) + source
     axes = []
-    for held, size, dim in zip(layout, _shape(layout), padded, strict=True):
+    for held, size, dim in zip(layout, layout_shape(layout), padded, strict=True):
         if dim != size and (dim != 1 or [index.name for index in held] != [fastest]):
             return None
         axes.append(held if dim == size else ())

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from optimizer.graph import Node, Value
 from optimizer.ops.arguments import axis_of
 
+from ...chains.transposes import Index, Layout
 from ...pieces import piece_of
-from ..layouts import HEADS, Index, Layout, View, make_layout, origins
+from ..layouts import HEADS, View, make_layout, origins
 
 _PART = Index("p", 3)
 

@@ -11,7 +11,8 @@ from optimizer.graph import Dim, Graph, Node, Value
 from optimizer.ops.floors import are_positive
 from optimizer.rewrite import Context, Patch, require
 
-from ..layouts import HEADS, Layout, Move, View, destinations, find_move, make_layout, origins
+from ...chains.transposes import Layout
+from ..layouts import HEADS, Move, View, destinations, find_move, make_layout, origins
 from .sizes import Widening
 
 HEADS_APART, HEADS_JOINED = "b h s d", "b s hd"
