@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from optimizer.graph import Node, Tensor, Value
+from optimizer.graph import Node, Value
 from optimizer.graph.operands import MOVED_ATTRIBUTES, fixed_shape
+from optimizer.graph.tensor import numpy_dtype
 from optimizer.ops.cuts import Rows
 from optimizer.rewrite import Patch
 
@@ -28,7 +29,6 @@ class TileBuilder:
             and value.rank == 1
             and value.const.size <= 16
         }
-        self._weights: dict[tuple[object, ...], Value] = {}
 
     def integers(self, items: Sequence[int]) -> Value:
         key = tuple(items)
@@ -37,9 +37,7 @@ class TileBuilder:
         return self._integers[key]
 
     def scalar(self, number: float, dtype: int) -> Value:
-        if (number, dtype) not in self._weights:
-            self._weights[number, dtype] = self.patch.constant(number, dtype)
-        return self._weights[number, dtype]
+        return self.patch.derived(("scalar", number, dtype), lambda: np.array(number, numpy_dtype(dtype)))
 
     def node(self, op: str, *inputs: Value, outputs: int = 1, **attributes: Any) -> Node:
         return self.patch.node(op, *inputs, outputs=outputs, name=op + self.suffix, **self._shared(op, attributes))
@@ -56,20 +54,17 @@ class TileBuilder:
     def slice(self, value: Value, axis: int, rows: Rows) -> Value:
         if rows.length == fixed_shape(value)[axis]:
             return value
-        if value.const is None:
+        if (tensor := value.const) is None:
             return self.op("Slice", value, starts=[rows.start], ends=[rows.stop], axes=[axis])
-        key = value, axis, rows
-        if key not in self._weights:
-            self._weights[key] = self.patch.constant(_part(value.const, axis, rows))
-        return self._weights[key]
+        return self.patch.derived(
+            ("rows", value, axis, rows),
+            lambda: np.take(tensor.array(), range(*rows), axis) if axis else tensor.rows(*rows),
+        )
 
     def reshape(self, value: Value, shape: list[int]) -> Value:
-        if value.const is None:
+        if (tensor := value.const) is None:
             return self.op("Reshape", value, shape=shape)
-        key = value, tuple(shape)
-        if key not in self._weights:
-            self._weights[key] = self.patch.constant(value.const.reshaped(shape))
-        return self._weights[key]
+        return self.patch.derived(("reshaped", value, *shape), lambda: tensor.reshaped(shape))
 
     def split(self, value: Value, axis: int, sizes: list[int]) -> list[Value]:
         if len(sizes) == 1:
@@ -111,7 +106,3 @@ class TileBuilder:
             else setting
             for name, setting in attributes.items()
         }
-
-
-def _part(tensor: Tensor, axis: int, rows: Rows) -> Tensor:
-    return tensor.rows(*rows) if axis == 0 else Tensor.from_array(np.take(tensor.array(), range(*rows), axis))

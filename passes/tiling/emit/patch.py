@@ -12,7 +12,7 @@ from optimizer.ops.cuts import Carry, Rows, Tile
 from optimizer.rewrite import ANY_FEATURE, QUANTIZED_UNITS, Patch, require
 from optimizer.rewrite.patch import Part
 
-from ..sections.section import Section
+from ..sections.section import Section, demands
 from ..sections.steps import Step, asked_of, plan_steps
 from .builder import TileBuilder
 from .pieces import Pieces, PlanePieces
@@ -45,8 +45,8 @@ class _Emitter:
         self._patch = Patch(graph).allow(ANY_FEATURE, QUANTIZED_UNITS)  # `cuts_of` has vetted each node
         self._builder = TileBuilder(self._patch)
         self._gates = gates
-        self._order: list[Node] = []
-        self._placed = 0
+        self._turns: dict[Node, int] = {}
+        """How many of the new nodes run before each node that is kept."""
         self._pieces: dict[Value, Pieces] = {}
         """A section's result stays in pieces until something needs it whole, which the next section may not."""
         self._wholes: dict[Value, Value] = {}
@@ -57,8 +57,7 @@ class _Emitter:
     def keep(self, node: Node) -> None:
         for value in node.reads():
             self._whole(value)
-        self._place_new_nodes()
-        self._order.append(node)
+        self._turns[node] = len(self._patch.nodes)
 
     def tile(self, tiling: Tiling) -> None:
         section = tiling.section
@@ -85,16 +84,15 @@ class _Emitter:
         self._patch.remove_unused(*section.cuts)
 
     def finish(self) -> Patch:
-        self._place_new_nodes()
+        turns = self._turns | {node: turn for turn, node in enumerate(self._patch.nodes)}
         self._patch.note = "; ".join(self._notes)
-        return self._patch.reorder(self._order)
+        return self._patch.reorder(sorted(turns, key=turns.__getitem__))
 
     def _prepare(self, section: Section, steps: list[Step]) -> None:
         """Join what the tiles need whole, and tell all other pieces where they will be divided."""
         for node, cut in section.cuts.items():
-            for position, value in enumerate(node.inputs):
-                reach = cut.inputs.get(position)
-                if value in self._pieces and (reach is None or reach.axis != self._pieces[value].axis):
+            for value, axis in demands(node, cut):
+                if value in self._pieces and axis != self._pieces[value].axis:
                     self._whole(value)
             for value in node.outputs:
                 if cut.axis is not None and value.name and section.timeline.is_joined_by_planes(value, cut.axis):
@@ -148,10 +146,6 @@ class _Emitter:
             self._wholes[value] = self._pieces.pop(value).join()
             self._patch.replace(value, self._wholes[value])
         return self._wholes.get(value, value)
-
-    def _place_new_nodes(self) -> None:
-        self._order += self._patch.nodes[self._placed :]
-        self._placed = len(self._patch.nodes)
 
 
 def _meets_a_step(section: Section, value: Value) -> bool:

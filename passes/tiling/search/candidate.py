@@ -1,7 +1,7 @@
 """A section that the search considers: the memory that it needs around its tiles, and the tiles that fit."""
 
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TypeAlias
 
 from optimizer.graph import Value
@@ -19,8 +19,8 @@ class Candidate:
     def __init__(self, section: Section, max_tiles: int) -> None:
         self.section = section
         self._max_tiles = max_tiles
-        self._recomputing: dict[Fraction, Estimate] = {}
-        self._loads: dict[tuple[Estimate, frozenset[Value]], list[tuple[float, int]]] = {}
+        self._with_recomputation = cache(with_recomputation)
+        self._loads = cache(Estimate.loads)
 
     @cached_property
     def plain(self) -> Estimate:
@@ -44,9 +44,7 @@ class Candidate:
         """Improve on the plain tiling at `pitch`. Recomputation saves copies, so it may allow larger tiles too."""
         guess = self.plain.round_pitch(min(pitch * 2, Fraction(3, 4))) or pitch
         while self.plain.kept_rows:
-            if guess not in self._recomputing:
-                self._recomputing[guess] = with_recomputation(self.plain, guess)
-            estimate = self._recomputing[guess]
+            estimate = self._with_recomputation(self.plain, guess)
             fitting = self._coarsest(estimate, budget, in_pieces)
             if fitting is None or estimate is self.plain:
                 break
@@ -57,10 +55,8 @@ class Candidate:
 
     def _coarsest(self, estimate: Estimate, budget: int, in_pieces: InPieces) -> Fraction | None:
         _, held, streamed = self._around(in_pieces)
-        if (estimate, streamed) not in self._loads:
-            self._loads[estimate, streamed] = estimate.loads(streamed)
         limit = 0.5 + estimate.lead / 2 + 1 / min(cut.size for cut in self.section.cuts.values())
-        for fixed, scaled in self._loads[estimate, streamed]:
+        for fixed, scaled in self._loads(estimate, streamed):
             if held + fixed > budget:
                 return None
             limit = min(limit, (budget - held - fixed) / scaled) if scaled else limit
@@ -68,8 +64,7 @@ class Candidate:
         return pitch if pitch is not None and pitch * self._max_tiles >= 1 else None
 
     def _takes_pieces(self, value: Value, axis: int) -> bool:
-        reads = self.section.reads.get(value, ())
-        return value not in self._needed_whole and all(reach.axis == axis for _, reach in reads)
+        return self.section.wanted.get(value, axis) == axis
 
     def _around(self, in_pieces: InPieces) -> tuple[int, int, frozenset[Value]]:
         """The peak before and after the steps, the bytes held during them, and the sources that come in pieces."""
@@ -80,13 +75,6 @@ class Candidate:
         used_up = sum(timeline.held(value) for value in streamed if timeline.last_use[value] < section.stop)
         held = alive - used_up + max(used_up, self._finished_bytes)
         return max(hoisted_peak + max(joined, default=0), held), held, streamed
-
-    @cached_property
-    def _needed_whole(self) -> set[Value]:
-        whole = {value for node in self.section.hoisted for value in node.reads()}
-        for node, cut in self.section.cuts.items():
-            whole.update(value for position, value in enumerate(node.inputs) if value and position not in cut.inputs)
-        return whole
 
     @cached_property
     def _hoisting(self) -> tuple[int, int]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection
 from fractions import Fraction
 from functools import cached_property
+from itertools import accumulate
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import fixed_shape
@@ -99,7 +100,7 @@ class Estimate:
                     fixed[now + _COMPUTE] += timeline.size(value)
                     fixed[now + _PHASES] -= timeline.size(value)
                 elif value in section.reads:
-                    reader = section.reads[value][-1].reader
+                    reader, _ = section.reads[value][-1]
                     is_read_directly = value not in self.kept_rows and not self._is_overwritten(value, reader)
                     extra = self.repeated_rows.get(node, 0)
                     hold(value, cut.axis, extra, now + _COMPUTE, moments[reader] + is_read_directly)
@@ -107,11 +108,7 @@ class Estimate:
                         hold(value, cut.axis, 0, now + _DIVIDE, now + _DIVIDE)
                         share = self.kept_rows[value] / cut.size
                         fixed[0] += timeline.size(value) * min(share, 1) * (value not in section.exits)
-        loads, base, slope = [], 0.0, 0
-        for change, slope_change in zip(fixed[:-1], scaled, strict=False):
-            base, slope = base + change, slope + slope_change
-            loads.append((base, slope))
-        return _upper_envelope(loads)
+        return _upper_envelope(list(zip(accumulate(fixed[:-1]), accumulate(scaled), strict=False)))
 
     def _is_overwritten(self, value: Value, reader: Node) -> bool:
         size = self.section.timeline.size

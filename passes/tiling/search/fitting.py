@@ -101,7 +101,8 @@ class Fitter:
 
         def is_cheap(tilings: Tilings) -> bool:
             time_limit = coarse_time + _REFINEMENT_TIME * work * (2 if self._excess(best, budget) > _FAR_OFF else 1)
-            return _time(tilings) <= time_limit and _extra_macs(tilings) <= EXTRA_MACS * macs
+            extra_macs = (Estimate(section, recomputed).extra_macs(pitch) for section, pitch, recomputed in tilings)
+            return _time(tilings) <= time_limit and sum(extra_macs) <= EXTRA_MACS * macs
 
         for _ in range(_ATTEMPTS):
             for tilings in self._variations(best, budget, is_cheap):
@@ -180,10 +181,6 @@ def runtime_footprint(graph: Graph) -> int:
 
 def _time(tilings: Tilings) -> float:
     return sum(Estimate(section, recomputed).time(pitch) for section, pitch, recomputed in tilings)
-
-
-def _extra_macs(tilings: Tilings) -> float:
-    return sum(Estimate(section, recomputed).extra_macs(pitch) for section, pitch, recomputed in tilings)
 
 
 def copy_model(model: Model) -> Model:

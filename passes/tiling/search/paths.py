@@ -1,7 +1,7 @@
 """Choosing the sections to tile: a shortest path along the node order, whose edges are single nodes and sections."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from optimizer.graph import Node
 from optimizer.graph.operands import fixed_shape
@@ -30,6 +30,9 @@ class _Path(NamedTuple):
     tilings: tuple[Tiling, ...]
 
 
+_Paths: TypeAlias = dict[InPieces, _Path]
+
+
 class Floor(NamedTuple):
     """Two budgets within half a percent of each other, of which one can be met."""
 
@@ -42,8 +45,6 @@ class Floor(NamedTuple):
 class Search:
     def __init__(self, timeline: Timeline, max_tiles: int) -> None:
         self.timeline = timeline
-        self._stuck_at = 0
-        """The position beyond which the last search that failed found no way."""
         self._max_tiles = max_tiles
         self._borders = _borders(timeline)
         self._descents = _descents(timeline, self._borders)
@@ -51,22 +52,24 @@ class Search:
 
     def fastest(self, budget: int) -> tuple[Tiling, ...] | None:
         """The tilings that are expected to fit the budget with the least loss of speed."""
-        return self._run(budget, tuned=True)
+        whole_paths = self._run(budget, tuned=True)[-1].values()
+        return min(whole_paths, key=lambda path: path.time).tilings if whole_paths else None
 
     def least_budget(self) -> Floor:
         low, high = 0, self.timeline.peak
         stuck_at = self.timeline.during.index(high) if high else 0
         while high - low > max(high // 200, 1):
-            middle = (low + high) // 2 if low else high // 4
-            if self._run(max(middle, 1), tuned=False) is None:
-                low, stuck_at = max(middle, 1), self._stuck_at
+            middle = max((low + high) // 2 if low else high // 4, 1)
+            if (paths := self._run(middle, tuned=False))[-1]:
+                high = middle
             else:
-                high = max(middle, 1)
+                low, stuck_at = middle, max(position for position, found in enumerate(paths) if found)
         return Floor(high, low, stuck_at)
 
-    def _run(self, budget: int, tuned: bool) -> tuple[Tiling, ...] | None:
+    def _run(self, budget: int, tuned: bool) -> list[_Paths]:
+        """The fastest paths that reach each position within the budget."""
         timeline = self.timeline
-        paths: list[dict[InPieces, _Path]] = [{frozenset(): _Path(0, ())}]
+        paths: list[_Paths] = [{frozenset(): _Path(0, ())}]
         starts: list[int] = []
         lowest = 0
         for position, node in enumerate(timeline.nodes):
@@ -74,7 +77,7 @@ class Search:
                 starts.append(position)
             if starts and starts[0] <= position - MAX_SECTION:
                 del starts[0]
-            arriving: dict[InPieces, _Path] = {}
+            arriving: _Paths = {}
             for in_pieces, path in paths[position].items():
                 joined = {each for each in in_pieces if each[0] in node.reads()}
                 join = max((timeline.held(value) for value, _ in joined), default=0)
@@ -89,30 +92,9 @@ class Search:
             if starts and stop in self._borders and pays:
                 lowest = min(lowest, timeline.before[stop])
                 for candidate in self._ending_at(stop, self._promising(starts, stop)):
-                    for in_pieces, path in paths[candidate.section.start].items():
-                        self._extend(arriving, candidate, in_pieces, path, budget, tuned)
+                    _extend(paths[candidate.section.start], candidate, arriving, budget, tuned)
             paths.append(dict(sorted(arriving.items(), key=lambda item: item[1].time)[:_STATES]))
-        if not paths[-1]:
-            self._stuck_at = max(position for position, found in enumerate(paths) if found)
-            return None
-        return min(paths[-1].values(), key=lambda path: path.time).tilings
-
-    @staticmethod
-    def _extend(
-        arriving: dict[InPieces, _Path],
-        candidate: Candidate,
-        in_pieces: InPieces,
-        path: _Path,
-        budget: int,
-        tuned: bool,
-    ) -> None:
-        after = candidate.in_pieces_after(in_pieces)
-        if after in arriving and (not tuned or arriving[after].time <= path.time):
-            return
-        if (pitch := candidate.coarsest(budget, in_pieces)) is not None:
-            estimate, pitch = candidate.fastest(budget, in_pieces, pitch) if tuned else (candidate.plain, pitch)
-            tiling = Tiling(candidate.section, pitch, estimate.recomputed)
-            _offer(arriving, after, _Path(path.time + estimate.time(pitch), (*path.tilings, tiling)))
+        return paths
 
     def _promising(self, starts: list[int], stop: int) -> list[int]:
         """The last few starts, and a few earlier ones at which less is alive than at any later one."""
@@ -139,7 +121,17 @@ class Search:
             yield from filter(None, (known[start] for start in starts))
 
 
-def _offer(paths: dict[InPieces, _Path], in_pieces: InPieces, path: _Path) -> None:
+def _extend(leaving: _Paths, candidate: Candidate, arriving: _Paths, budget: int, tuned: bool) -> None:
+    for in_pieces, path in leaving.items():
+        after = candidate.in_pieces_after(in_pieces)
+        may_win = after not in arriving or (tuned and path.time < arriving[after].time)
+        if may_win and (pitch := candidate.coarsest(budget, in_pieces)) is not None:
+            estimate, pitch = candidate.fastest(budget, in_pieces, pitch) if tuned else (candidate.plain, pitch)
+            tiling = Tiling(candidate.section, pitch, estimate.recomputed)
+            _offer(arriving, after, _Path(path.time + estimate.time(pitch), (*path.tilings, tiling)))
+
+
+def _offer(paths: _Paths, in_pieces: InPieces, path: _Path) -> None:
     if in_pieces not in paths or path.time < paths[in_pieces].time:
         paths[in_pieces] = path
 

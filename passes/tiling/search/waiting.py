@@ -13,11 +13,6 @@ _EXTRA_MACS = 0.025
 _MAX_NODES = 8
 
 
-def waits_for_pool(timeline: Timeline, node: Node) -> bool:
-    """Whether the node reduces a tensor that is read again afterwards, as in a squeeze-and-excitation block."""
-    return node.op in GLOBAL_POOLS | REDUCTIONS and timeline.last_use[node.input()] > timeline.position[node]
-
-
 def shrink_waiting(graph: Graph, target: Target, smallest: int) -> Iterator[Patch]:
     """Each patch is to be applied before the next is asked for. Tensors up to `smallest` bytes are not recomputed."""
     if (order := _narrowing_first(Timeline(graph, target))) != graph.nodes:
@@ -41,9 +36,10 @@ def _narrowing_first(timeline: Timeline) -> list[Node]:
 
 def _recompute_for_pools(timeline: Timeline, smallest: int) -> Patch | None:
     """Give each pool its own copy of the cheap nodes that widen a narrow tensor to more than `smallest` bytes."""
-    pools = [
-        node for node in timeline.nodes if waits_for_pool(timeline, node) and timeline.held(node.input()) > smallest
-    ]
+    reducing = (node for node in timeline.nodes if node.op in GLOBAL_POOLS or node.op in REDUCTIONS)
+    # A tensor waits if it is read again afterwards, as in a squeeze-and-excitation block.
+    awaited = (node for node in reducing if timeline.last_use[node.input()] > timeline.position[node])
+    pools = [node for node in awaited if timeline.held(node.input()) > smallest]
     allowance = _EXTRA_MACS * sum(map(timeline.macs, timeline.nodes))
     chains: dict[Node, list[Node]] = {}
     for pool in sorted(pools, key=lambda pool: -timeline.held(pool.input())):

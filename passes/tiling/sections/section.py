@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import NamedTuple
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import fixed_shape
@@ -14,15 +13,18 @@ MAX_HOISTED = 48
 """A section is not continued past more nodes than this that cannot join it."""
 
 
-class Read(NamedTuple):
-    reader: Node
-    reach: Reach
-
-
 class Section:
     """The nodes from `start` to before `stop`. Those that tiles need whole, or that have no cut, run first."""
 
-    def __init__(self, timeline: Timeline, start: int, stop: int, variant: int, cuts: dict[Node, Cut]) -> None:
+    def __init__(
+        self,
+        timeline: Timeline,
+        start: int,
+        stop: int,
+        variant: int,
+        cuts: dict[Node, Cut],
+        wanted: dict[Value, int | None],
+    ) -> None:
         self.timeline = timeline
         self.start = start
         self.stop = stop
@@ -30,12 +32,14 @@ class Section:
         """Which of the last node's cuts it follows."""
         self.cuts = cuts
         """The tiled nodes, in order."""
+        self.wanted = wanted
+        """The axis along which all its readers here take a value; None if they need it whole."""
         self.hoisted = [node for node in timeline.nodes[start:stop] if node not in cuts]
-        self.reads: dict[Value, list[Read]] = {}
+        self.reads: dict[Value, list[tuple[Node, Reach]]] = {}
         """Who reads each value in parts."""
         for node, cut in cuts.items():
             for position, reach in cut.inputs.items():
-                self.reads.setdefault(node.input(position), []).append(Read(node, reach))
+                self.reads.setdefault(node.input(position), []).append((node, reach))
         self.exits = {
             value: cut
             for node, cut in cuts.items()
@@ -94,7 +98,7 @@ def sections_ending_at(timeline: Timeline, stop: int, variant: int, starts: Coll
     """Grow a section backwards from one cut of the node before `stop`, and yield it at each of `starts`."""
     last = timeline.nodes[stop - 1]
     seed = timeline.cuts(last)[variant]
-    wanted: dict[Value, int | None] = {}  # the axis along which readers take a value; None if they need it whole
+    wanted: dict[Value, int | None] = {}
     awaited: set[Value] = set()
     cuts: dict[Node, Cut] = {}
     hoisted_in_a_row = 0
@@ -102,7 +106,7 @@ def sections_ending_at(timeline: Timeline, stop: int, variant: int, starts: Coll
         node = timeline.nodes[position]
         cut = seed if node is last else _matching_cut(timeline, node, wanted, last, seed)
         awaited.difference_update(node.outputs)
-        for value, axis in _demands(node, cut):
+        for value, axis in demands(node, cut):
             if wanted.setdefault(value, axis) != axis or axis is None:
                 wanted[value] = None
                 awaited.discard(value)
@@ -112,12 +116,13 @@ def sections_ending_at(timeline: Timeline, stop: int, variant: int, starts: Coll
             cuts[node] = cut
         hoisted_in_a_row = 0 if cut else hoisted_in_a_row + 1
         if position in starts and cut is not None:
-            yield Section(timeline, position, stop, variant, dict(reversed(cuts.items())))
+            yield Section(timeline, position, stop, variant, dict(reversed(cuts.items())), dict(wanted))
         if not awaited or hoisted_in_a_row > MAX_HOISTED:
             return
 
 
-def _demands(node: Node, cut: Cut | None) -> list[tuple[Value, int | None]]:
+def demands(node: Node, cut: Cut | None) -> list[tuple[Value, int | None]]:
+    """What the node reads, each with the axis along which it takes it, or None if it needs it whole."""
     if cut is None:
         return [(value, None) for value in node.reads()]
     return [

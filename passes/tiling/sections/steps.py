@@ -24,11 +24,10 @@ def frontiers(section: Section, progress: Fraction) -> dict[Node, int]:
     exact: dict[Node, int] = {}
     rows: dict[Node, int] = {}
     for node, cut in reversed(section.cuts.items()):
-        front = exact.get(node)
         if node in section.ends:
             share = cut.size * _ONE * progress.numerator // progress.denominator
-            front = share if front is None else max(front, share)
-        assert front is not None
+            exact[node] = max(share, exact.get(node, share))
+        front = exact[node]
         if grid := section.grids.get(node):
             front = (front // _ONE + (grid.offset - front // _ONE) % grid.step) * _ONE
         rows[node] = front // _ONE

@@ -1,7 +1,7 @@
 """The untiled graph as the search sees it: what is alive between and during its nodes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 from optimizer.graph import Graph, Node, Value
@@ -28,10 +28,9 @@ class Timeline:
         self.position = {node: position for position, node in enumerate(self.nodes)}
         self.last_use = last_uses([*(node.reads() for node in self.nodes), graph.outputs])
         self.outputs = set(graph.outputs)
-        self._element_bytes = target.memory.element_bytes
         self._cuts = cache(cuts_of)
         self.macs = cache(lambda node: node_macs(node) or 0)
-        self._sizes: dict[Value, int] = {}
+        self.size = cache(lambda value: _planned_size(value, target))
         self.before, self.during = self.loads(self.nodes, 0, self.last_use)
         self.peak = max(self.during, default=0)
 
@@ -40,12 +39,6 @@ class Timeline:
 
     def why_uncut(self, node: Node) -> str:
         return self._cuts(node)[1]
-
-    def size(self, value: Value) -> int:
-        if value not in self._sizes:
-            unknown = not value.name or why_unplanned(value)
-            self._sizes[value] = 0 if unknown else compact_size(value, self._element_bytes)
-        return self._sizes[value]
 
     def held(self, value: Value) -> int:
         """The bytes that a value takes in the arena."""
@@ -75,13 +68,11 @@ class Timeline:
             position = self.position[node]
             dying = [value for value in dict.fromkeys(node.reads()) if last_use[value] == position]
             wasted = (value for value in node.outputs if value not in last_use)
-            load, alive = advance(alive, *map(self._total, (node.outputs, wasted, dying, self._reusable(node, dying))))
+            totals = (sum(map(self.held, each)) for each in (node.outputs, wasted, dying, self._reusable(node, dying)))
+            load, alive = advance(alive, *totals)
             during.append(load)
             before.append(alive)
         return before, during
-
-    def _total(self, values: Iterable[Value]) -> int:
-        return sum(map(self.held, values))
 
     def _reusable(self, node: Node, dying: list[Value]) -> list[Value]:
         """The inputs whose memory the planner can give to the results."""
@@ -90,6 +81,10 @@ class Timeline:
         if node.op in ("Concat", "Split") and node.output.static_shape is not None:
             return dying if is_outermost(node.output, node.attr("axis", 0)) else []
         return []
+
+
+def _planned_size(value: Value, target: Target) -> int:
+    return 0 if not value.name or why_unplanned(value) else compact_size(value, target.memory.element_bytes)
 
 
 def works_in_place(node: Node) -> bool:
