@@ -49,9 +49,10 @@ def fold_small_node(node: Node, context: Context[Options]) -> Patch | None:
         return None
     try:
         _check_foldable(node, context)
-        return _replacement(group, with_numpy(group), budget_of(context))
     except Refusal:
         return None  # fold-regions meets the node too, and says why
+    outcome = with_numpy(group)
+    return None if isinstance(outcome, Refusal) else _replacement(group, outcome, budget_of(context))
 
 
 @graph_rule

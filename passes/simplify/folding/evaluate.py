@@ -21,17 +21,14 @@ def evaluate(groups: Sequence[Group], runtime: Runtime) -> Iterator[tuple[Group,
     batch = []
     for group in groups:
         if all(map(has_kernel, group.nodes)):
-            try:
-                yield group, with_numpy(group)
-            except Refusal as refusal:
-                yield group, refusal
+            yield group, with_numpy(group)
         else:
             batch.append(group)
     if batch:
         yield from _with_runtime(batch, runtime)
 
 
-def with_numpy(group: Group) -> Results:
+def with_numpy(group: Group) -> Results | Refusal:
     known: Results = {}
     reads_left = Counter([*group.results, *(value for node in group.nodes for value in node.inputs)])
     for node in group.nodes:
@@ -41,8 +38,7 @@ def with_numpy(group: Group) -> Results:
                 _check_result(value, tensor)
                 known[value] = tensor
         except Refusal as refusal:
-            refusal.at(node)
-            raise
+            return refusal.at(node)
         for read in node.reads():
             reads_left[read] -= 1
             if not reads_left[read]:

@@ -87,12 +87,11 @@ def connected_groups(nodes: Sequence[Node]) -> list[Group]:
             return [value for value in (*item.reads(), *item.outputs) if value not in number_of]
         return [node for node in _joined_by(item, members) if node in members]
 
-    for number, start in enumerate(nodes):
-        if start not in number_of:
-            roots: list[Node | Value] = [start]
-            number_of |= dict.fromkeys(reachable(roots, neighbours), number)
     grouped: dict[int, list[Node]] = {}
     for node in nodes:
+        if node not in number_of:
+            roots: list[Node | Value] = [node]
+            number_of |= dict.fromkeys(reachable(roots, neighbours), len(grouped))
         grouped.setdefault(number_of[node], []).append(node)
     return [group for group in map(Group, grouped.values()) if group.results]
 

@@ -78,17 +78,11 @@ def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
     return np.cumsum(steps, dtype=start.dtype)  # onnxruntime adds step by step, so rounding errors add up
 
 
-def _reduction(function: Callable[..., Any]) -> Kernel:
-    def kernel(node: Node, data: Array, *_: Array | None) -> Any:
-        exact = function(data.astype(object), axis=tuple(reduced_axes(node)), keepdims=bool(node.attr("keepdims")))
-        require(np.all(abs(exact) <= min(np.iinfo(data.dtype).max, 2**53)), "runtimes differ on results this large")
-        return np.asarray(exact, data.dtype)
-
-    return kernel
-
-
-def _elementwise(function: Callable[..., Any]) -> Kernel:
-    return lambda node, *arrays: function(*arrays)
+def _integer_reduction(node: Node, data: Array, *_: Array | None) -> Array:
+    function = np.prod if node.op == "ReduceProd" else np.sum
+    exact = function(data.astype(object), axis=tuple(reduced_axes(node)), keepdims=bool(node.attr("keepdims")))
+    require(np.all(abs(exact) <= min(np.iinfo(data.dtype).max, 2**53)), "runtimes differ on results this large")
+    return np.asarray(exact, data.dtype)
 
 
 _MOVES: dict[str, Kernel] = {
@@ -122,7 +116,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 
 _ARITHMETIC: dict[str, Kernel] = {
-    **{op: _elementwise(function) for op, function in _ELEMENTWISE.items()},
+    **dict.fromkeys(_ELEMENTWISE, lambda node, *arrays: _ELEMENTWISE[node.op](*arrays)),
     "Cast": _cast,
     "CastLike": _cast,
     "Div": _div,
@@ -133,7 +127,6 @@ _ARITHMETIC: dict[str, Kernel] = {
 
 _ROUNDING = ("Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub")
 _TRANSCENDENTAL = {"Cos": np.cos, "Exp": np.exp, "Sin": np.sin}
-_SMALL_INTEGER_ARITHMETIC: dict[str, Kernel] = {"ReduceProd": _reduction(np.prod), "ReduceSum": _reduction(np.sum)}
 
 
 def _find_kernel(node: Node) -> Kernel | None:
@@ -144,8 +137,8 @@ def _find_kernel(node: Node) -> Kernel | None:
         return None
     if dtypes <= INTEGERS and node.op == "Mod":
         return _mod
-    if dtypes <= INTEGERS and node.op in _SMALL_INTEGER_ARITHMETIC and 0 < (node.input().nbytes or 0) <= 512:
-        return _SMALL_INTEGER_ARITHMETIC[node.op]
+    if dtypes <= INTEGERS and node.op in ("ReduceProd", "ReduceSum") and 0 < (node.input().nbytes or 0) <= 512:
+        return _integer_reduction
     if node.op == "NonZero" and node.input().rank:  # runtimes differ on a scalar
         return lambda node, data: np.argwhere(data).T.astype(np.int64)
     if node.op == "Range" and node.output.dtype == TensorProto.FLOAT16:
