@@ -64,10 +64,8 @@ def drop_if_outputs(node: Node) -> Patch | None:
     if len(kept) in (0, len(node.outputs)):
         return None
     patch = Patch(node)
-    copy = patch.copy(node)
-    for branch in copy.subgraphs:
-        _keep_outputs(branch, kept)
-    return _replace_outputs(patch, node, copy, kept)
+    _keep_outputs(patch, node, kept, kept)
+    return patch
 
 
 @rule("Loop")
@@ -80,12 +78,11 @@ def drop_loop_outputs(node: Node) -> Patch | None:
     if len(kept) in (0, len(node.outputs)) or lacks_required_state:
         return None
     patch = Patch(node)
-    copy = patch.copy(node)
+    copy = _keep_outputs(patch, node, kept, [0, *(index + 1 for index in kept)])
     [body] = copy.subgraphs
-    _keep_outputs(body, [0, *(index + 1 for index in kept)])
     body.inputs = {value: info for index, (value, info) in enumerate(body.inputs.items()) if index - 2 not in dropped}
     copy.inputs = [value for index, value in enumerate(copy.inputs) if index - 2 not in dropped]
-    return _replace_outputs(patch, node, copy, kept)
+    return patch
 
 
 def _needed_loop_outputs(loop: Node) -> list[int]:
@@ -108,18 +105,18 @@ def _ancestors(graph: Graph, roots: Sequence[Value], next_states: dict[Value, Va
     return set(reachable(roots, sources))
 
 
-def _keep_outputs(body: Graph, kept: Sequence[int]) -> None:
-    """Trim the subgraph of a node that is not yet part of the model."""
-    body.sink.inputs = [body.outputs[index] for index in kept]
-    body.output_infos = [body.output_infos[index] for index in kept]
-    needed = _ancestors(body, body.outputs, {})
-    body.members = {node: None for node in body.members if not needed.isdisjoint(node.outputs)}
-    body.forget_order()
-
-
-def _replace_outputs(patch: Patch, old: Node, new: Node, kept: Sequence[int]) -> Patch:
-    new.outputs = [new.outputs[index] for index in kept]
-    return patch.replace_each([old.outputs[index] for index in kept], new.outputs)
+def _keep_outputs(patch: Patch, node: Node, kept: Sequence[int], kept_inside: Sequence[int]) -> Node:
+    """Replace the node with a copy that has only these outputs, and whose subgraphs compute only those."""
+    copy = patch.copy(node)
+    for body in copy.subgraphs:
+        body.sink.inputs = [body.outputs[index] for index in kept_inside]
+        body.output_infos = [body.output_infos[index] for index in kept_inside]
+        needed = _ancestors(body, body.outputs, {})
+        body.members = {inner: None for inner in body.members if not needed.isdisjoint(inner.outputs)}
+        body.forget_order()
+    copy.outputs = [copy.outputs[index] for index in kept]
+    patch.replace_each([node.outputs[index] for index in kept], copy.outputs)
+    return copy
 
 
 @graph_rule

@@ -51,7 +51,9 @@ class Layer(NamedTuple):
         require(len(value.uses) == 1 or self.node.op in NORMALIZATIONS, f"'{value.name}' is shared with another node")
         weights = constant_array(value)
         blocks = weights.reshape(self.blocks)
-        factors = self._spread(scale, of_input)
+        shape = [self.blocks[0], 1, 1, 1]
+        shape[self._axis(of_input)] = -1
+        factors: Array = np.broadcast_to(scale, self.channels(of_input).size).reshape(shape)
         with np.errstate(all="ignore"):
             factors = factors.astype(np.promote_types(weights.dtype, np.float32))
             scaled = np.multiply(blocks, factors, out=np.empty_like(blocks), casting="same_kind")
@@ -82,11 +84,6 @@ class Layer(NamedTuple):
 
     def _axis(self, of_input: bool) -> int:
         return 1 if of_input == self.inputs_first else 2
-
-    def _spread(self, vector: Array, of_input: bool) -> Array:
-        shape = [self.blocks[0], 1, 1, 1]
-        shape[self._axis(of_input)] = -1
-        return np.broadcast_to(vector, self.channels(of_input).size).reshape(shape)
 
 
 def _require_in_range(before: Array, after: Array, scale: Array, axis: int) -> None:

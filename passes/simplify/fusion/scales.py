@@ -27,15 +27,11 @@ def fuse_scale_after(node: Node) -> Patch | None:
     run = run_after(node.output, layer.channels()) if layer else None
     if layer is None or run is None:
         return None
-    patch = Patch(node, "with " + ", ".join(each.op for each in run.nodes))
-    result = _followed_by(patch, layer, run)
-    if result is None:
-        return None
-    require_no_growth(patch, [node, *run.nodes])
-    return patch.replace(run.nodes[-1].output, result)
+    return _followed_by(Patch(node, "with " + ", ".join(each.op for each in run.nodes)), layer, run, [])
 
 
-def _followed_by(patch: Patch, layer: Layer, run: Affine) -> Value | None:
+def _followed_by(patch: Patch, layer: Layer, run: Affine, moves: list[Node]) -> Patch | None:
+    """The layer takes over the run. The moves that came in between then follow it."""
     node = layer.node
     needs_add = run.shifts and not layer.takes_bias
     if needs_add and len(run.nodes) == 1 and run.nodes[0].op != "BatchNormalization":
@@ -44,7 +40,12 @@ def _followed_by(patch: Patch, layer: Layer, run: Affine) -> Value | None:
     has_bias = layer.takes_bias and (run.shifts or node.optional_input(2) is not None)
     bias = run.applied_to(layer.bias()) if has_bias else None
     result = layer.rebuild(patch, node.input(0), layer.scaled_weights(run.scale) if run.scales else None, bias)
-    return patch.op("Add", result, narrowed(run.shift, node.input(1))) if needs_add else result
+    if needs_add:
+        result = patch.op("Add", result, narrowed(run.shift, node.input(1)))
+    for move in moves:
+        result = patch.copy(move, [result, *move.inputs[1:]]).output
+    require_no_growth(patch, [node, *moves, *run.nodes])
+    return patch.replace(run.nodes[-1].output, result)
 
 
 @rule(*LINEAR_OPS)
@@ -63,13 +64,7 @@ def fuse_scale_across_layout(node: Node) -> Patch | None:
     if far is None or (node.op == "MatMul" and far.nodes[0].op == "Div"):
         return None
     run = composed([near, far]) if near else far
-    patch = Patch(far.nodes[-1], "into " + node.label)
-    if (result := _followed_by(patch, layer, run)) is None:
-        return None
-    for move in moves:
-        result = patch.copy(move, [result, *move.inputs[1:]]).output
-    require_no_growth(patch, [node, *moves, *run.nodes])
-    return patch.replace(far.nodes[-1].output, result)
+    return _followed_by(Patch(far.nodes[-1], "into " + node.label), layer, run, moves)
 
 
 def _leads_to_a_move(value: Value) -> bool:

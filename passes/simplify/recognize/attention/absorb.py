@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from optimizer.graph import Dim, Node, Value
+from optimizer.graph import Node, Value
 from optimizer.rewrite import Context, Patch, require, rule
 
 from ..layouts import HEADS, View, make_layout
@@ -25,8 +25,7 @@ def absorb_into_attention(node: Node, context: Context[None]) -> Patch | None:
     plan = best_plan(*views, has_cache=has_cache, may_cache=not has_cache and not node.attr("is_causal"))
     if not plan or plan.saving <= 0:
         return None
-    require_filled(plan.sizes - _refused_if_empty(node, views), node.graph, context)
-    return _replace(Patch(node), node, plan, 1.0)
+    return _replace(Patch(node), node, views, plan, 1.0, context)
 
 
 @rule("Attention")
@@ -39,15 +38,7 @@ def split_packed_projection(node: Node, context: Context[None]) -> Patch | None:
     thirds = patch.node("Split", packed.source, outputs=3, axis=2, num_outputs=3).outputs
     query, key, value = (View(thirds[place], layout) for place in packed.places)
     plan = best_plan(query, key, value, views[3], has_cache=False, may_cache=False)
-    if plan is None:
-        return None
-    require_filled(plan.sizes - _refused_if_empty(node, views), node.graph, context)
-    return _replace(patch, node, plan, packed.scale)
-
-
-def _refused_if_empty(node: Node, views: Sequence[View]) -> set[Dim]:
-    """From opset 25 on onnxruntime runs the op's parts, which take empty sizes unless the heads are joined."""
-    return {view.size(index) for view in views for index in "bs"} if node.opset < 25 else set()
+    return plan and _replace(patch, node, views, plan, packed.scale, context)
 
 
 def _has_cache(node: Node) -> bool:
@@ -72,13 +63,16 @@ def _view(value: Value, heads: int | None) -> View | None:
     return None
 
 
-def _replace(patch: Patch, node: Node, plan: Plan, factor: float) -> Patch:
+def _replace(
+    patch: Patch, node: Node, views: Sequence[View], plan: Plan, factor: float, context: Context[None]
+) -> Patch:
+    # From opset 25 on onnxruntime runs the op's parts, which take empty sizes unless the heads are joined.
+    refused_already = {view.size(index) for view in views for index in "bs"} if node.opset < 25 else set()
+    require_filled(plan.sizes - refused_already, node.graph, context)
     require(node.attr("scale", 1) > 0, "runtimes disagree on a scale that is not positive")
     attributes: dict[str, Any] = dict(node.attrs)
     head_size = plan.operands[0].view.size("d")
     assert isinstance(head_size, int)
     scale = attributes.pop("scale", 1 / math.sqrt(head_size)) * factor
     made = plan.emit(patch, scale, node.inputs[3:] or [None], len(node.outputs), **attributes)
-    for old, new in zip(node.outputs[1:], made.outputs[1:], strict=False):
-        patch.replace(old, new)
-    return patch
+    return patch.replace_each(node.outputs[1:], made.outputs[1 : len(node.outputs)])
