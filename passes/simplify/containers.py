@@ -131,13 +131,3 @@ def unwrap_optional(node: Node) -> Patch | None:
     wrapper = given.made_by("Optional")
     content = wrapper.optional_input(0) if wrapper else given if _is_plain(given) else None
     return None if content is None else Patch(node).replace(node.output, content)
-
-
-RULES = [
-    pick_sequence_item,
-    count_sequence_items,
-    concat_sequence_items,
-    split_to_known_sequence,
-    decide_optional,
-    unwrap_optional,
-]

@@ -115,9 +115,7 @@ def _leads_to_failure(node: Node, condition: bool, later: Sequence[Node]) -> boo
     """Follow one branch's results through a patch that is never applied, since a patch infers its nodes' shapes."""
     scratch = Patch(node)
     supposed = dict(zip(node.outputs, scratch.inline(_branch(node, condition)), strict=True))
-    pending = [each for each in reversed(later) if each.alive]
-    while pending:
-        reader = pending.pop()
+    for reader in (each for each in later if each.alive):
         inputs = [value and supposed.get(value, value) for value in reader.inputs]
         if reader.op == "If" and inputs[0] and (taken := known_integer(inputs[0])) is not None:
             results = scratch.inline(_branch(reader, taken), captures=supposed)
@@ -184,7 +182,12 @@ FOLD_CONTROL_FLOW = Pass(
         drop_impossible_branch,
         skip_empty_loop,
         inline_single_iteration,
-        *containers.RULES,
+        containers.pick_sequence_item,
+        containers.count_sequence_items,
+        containers.concat_sequence_items,
+        containers.split_to_known_sequence,
+        containers.decide_optional,
+        containers.unwrap_optional,
         drop_failing_branch,
     ],
     helps="On scripted PyTorch models, which test ranks and sizes at run time and pass lists of tensors around.",

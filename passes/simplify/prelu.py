@@ -1,5 +1,6 @@
 """Recognizing a leaky ReLU that is spelt with two plain ones, or as a choice."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -35,8 +36,8 @@ def prelu_from_relus(node: Node) -> Patch | None:
     if first is None or second is None or node.opset < 7:
         return None
     for positive, negative in ((first, second), (second, first)):
-        x = _relu_input(positive)
-        inner = next((each for each in _scalings(_Scaled(_relu_input(negative), 1)) if each.base is x), None)
+        x, mirrored = (term.nodes[-1].input(0) for term in (positive, negative))  # what the Relus read
+        inner = next((each for each in _scalings(_Scaled(mirrored, 1)) if each.base is x), None)
         if inner is not None and inner.nodes:
             if not ((_coefficient(positive) == 1).all() and (_coefficient(inner) < 0).all()):
                 return None
@@ -75,13 +76,11 @@ def _scalings(term: _Scaled) -> Iterator[_Scaled]:
     if node is None or len(term.nodes) == _MAX_FACTORS:
         return
     nodes = (*term.nodes, node)
-    if node.op == "Neg":
-        yield from _scalings(_Scaled(node.input(0), -term.sign, term.factors, nodes))
-    elif node.op == "Mul":
+    if node.op == "Mul":
         for base, factor in ((node.input(0), node.input(1)), (node.input(1), node.input(0))):
             yield from _scalings(_Scaled(base, term.sign, (*term.factors, factor), nodes))
-    elif scalar(node.input(0), node.input(1).rank) == 0:
-        yield from _scalings(_Scaled(node.input(1), -term.sign, term.factors, nodes))
+    elif node.op == "Neg" or scalar(node.input(0), node.input(1).rank) == 0:
+        yield from _scalings(_Scaled(node.input(-1), -term.sign, term.factors, nodes))
 
 
 def _scaled_relu(value: Value, sign: int) -> _Scaled | None:
@@ -91,15 +90,9 @@ def _scaled_relu(value: Value, sign: int) -> _Scaled | None:
     return None
 
 
-def _relu_input(term: _Scaled) -> Value:
-    return term.nodes[-1].input(0)
-
-
 def _coefficient(term: _Scaled) -> Array:
-    product = np.array(term.sign, np.float64)
-    for factor in term.factors:
-        product = product * constant_array(factor).astype(np.float64)
-    return np.asarray(product)
+    factors = (constant_array(factor).astype(np.float64) for factor in term.factors)
+    return np.asarray(math.prod(factors, start=np.float64(term.sign)))
 
 
 def _require_fusable(x: Value, root: Node, terms: list[_Scaled]) -> None:

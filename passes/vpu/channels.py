@@ -53,26 +53,20 @@ def copy_for_channels(
     """Copy channelwise nodes and pools that start from `whole`, to start from `part`, which holds these channels."""
     parts = {whole: part}
     for node in nodes:
-        inputs = []
-        for value in node.inputs:
-            if value is None or value in parts:
-                inputs.append(value and parts[value])
-            else:
-                axis = _channel_axis(value, node)
-                inputs.append(value if axis is None else _part_of_constant(patch, value, channels, axis))
+        inputs = [value and (parts.get(value) or _parameter(patch, node, value, channels)) for value in node.inputs]
         parts[node.output] = patch.copy(node, inputs, node.label + suffix).output
     return parts[nodes[-1].output]
 
 
-def _channel_axis(parameter: Value, node: Node) -> int | None:
-    """None for a parameter that is the same for every channel."""
+def _parameter(patch: Patch, node: Node, value: Value, channels: range) -> Value:
+    """What these channels need of a node's parameter: all of one that is the same for every channel."""
     if node.op in _NORMALIZATIONS:
-        return 0
+        return _part_of_constant(patch, value, channels, 0)
     if node.op not in BROADCASTING:
-        return None
-    shape = constant_tensor(parameter).shape if parameter.shape is None else parameter.shape
+        return value
+    shape = constant_tensor(value).shape if value.shape is None else value.shape
     axis = len(shape) - (node.output.rank or 0) + 1
-    return None if axis < 0 or shape[axis] == 1 else axis
+    return value if axis < 0 or shape[axis] == 1 else _part_of_constant(patch, value, channels, axis)
 
 
 def parameter_shape(value: Value) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache, partial
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import fixed_dims, known_shape
@@ -38,14 +39,12 @@ def split_conv_and_pool(conv: Node, context: Context[Options]) -> Patch | None:
     _require_hardware(conv, pool, context)
     tile = _choose_tile(conv, channels, channel_bytes, context.options)
     patch = Patch(pool, f"{channels // tile} tiles of {tile} channels from '{conv.label}'")
-    sources: dict[range, Value] = {}
+    input_of = cache(partial(_input_of_groups, patch, conv))
     per_group, results = channels // conv.attr("group"), []
     for start in range(0, channels, tile):
         suffix, taken = f"@tile={start // tile + 1}/{channels // tile}", range(start, start + tile)
         groups = range(start // per_group, -(-taken.stop // per_group))
-        if groups not in sources:
-            sources[groups] = _input_of_groups(patch, conv, groups)
-        part = conv_for_channels(patch, conv, sources[groups], taken, len(groups), suffix)
+        part = conv_for_channels(patch, conv, input_of(groups), taken, len(groups), suffix)
         patch.mark(part, TILE_MARK)
         results.append(copy_for_channels(patch, followers, conv.output, part, taken, suffix))
     return patch.replace(pool.output, patch.op("Concat", *results, axis=1))

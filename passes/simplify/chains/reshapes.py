@@ -76,16 +76,14 @@ def sink_unit_axes(node: Node) -> Patch | None:
         return None
     source = first.input(0)
     before, inner, changed, after = source.shape, first.output.shape, step.output.shape, node.output.shape
-    if before is None or inner is None or changed is None or after is None or len(before) != len(after):
+    if before is None or inner is None or changed is None or after is None:
         return None
     inner_axes, outer_axes = ([axis for axis, dim in enumerate(shape) if dim != 1] for shape in (inner, before))
     if [inner[axis] for axis in inner_axes] != [before[axis] for axis in outer_axes]:
         return None
     axes = dict(zip(inner_axes, outer_axes, strict=True))
-    expected = list(before)
-    for inner_axis, outer_axis in axes.items():
-        expected[outer_axis] = changed[inner_axis]
-    if tuple(expected) != after:
+    sizes = {outer_axis: changed[inner_axis] for inner_axis, outer_axis in axes.items()}
+    if tuple(sizes.get(axis, 1) for axis in range(len(before))) != after:
         return None
     patch = Patch(node)
     return patch.replace(node.output, copy_with_axes(patch, step, [source], axes, len(before))[0])

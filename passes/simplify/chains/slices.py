@@ -98,12 +98,9 @@ def cancel_concat_and_split(node: Node) -> Patch | None:
     concat = node.input(0).made_by("Concat")
     if concat is None or len(concat.inputs) != len(node.outputs) or axis_of(concat) != axis_of(node):
         return None
-    patch, axis = Patch(node), axis_of(node)
-    for part, value in zip(node.outputs, filter(None, concat.inputs), strict=True):
-        if known_shape(part)[axis] != known_shape(value)[axis]:
-            return None
-        patch.replace(part, value)
-    return patch
+    axis, pairs = axis_of(node), zip(node.outputs, concat.reads(), strict=True)
+    is_at_joints = all(known_shape(part)[axis] == known_shape(value)[axis] for part, value in pairs)
+    return Patch(node).replace_each(node.outputs, concat.reads()) if is_at_joints else None
 
 
 def _is_absorbed(concat: Node, reader: Node | None) -> bool:
@@ -119,15 +116,14 @@ def merge_concats(node: Node) -> Patch | None:
     """Concat(Concat(x, y), z) = Concat(x, y, z) along one axis."""
     if node.opset < 4 or _is_absorbed(node, node.output.only_reader):
         return None  # the outermost one takes the whole tree at once
-    operands, pending, merged = [], list(filter(None, reversed(node.inputs))), False
+    operands, pending = [], node.reads()[::-1]
     while pending:
         value = pending.pop()
         if value.producer and _is_absorbed(value.producer, node):
-            pending += filter(None, reversed(value.producer.inputs))
-            merged = True
+            pending += reversed(value.producer.reads())
         else:
             operands.append(value)
-    return replace_with_copy(node, operands) if merged else None
+    return replace_with_copy(node, operands) if operands != node.reads() else None
 
 
 @rule("Concat")

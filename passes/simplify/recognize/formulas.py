@@ -8,14 +8,16 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
+from onnx import TensorProto
+
 from optimizer.graph import Node, Refusal, Value, require
 from optimizer.graph.operands import operand
 from optimizer.graph.order import reachable
-from optimizer.ops.arguments import listed_axes
+from optimizer.ops.arguments import listed_axes, positive_axes
 from optimizer.ops.traits import REDUCTIONS, RESHAPES
 
 from ..facts import scalar
-from .matching import ARITHMETIC, producer_of, tolerance
+from .matching import ARITHMETIC, producer_of
 from .polynomial import Polynomial
 
 Axes: TypeAlias = tuple[int, ...]
@@ -26,6 +28,7 @@ _FUNCTIONS = frozenset(("Erf", "Exp", "Log", "Relu", "Sigmoid", "Softplus", "Sqr
 _VIEWS = RESHAPES | {"Expand"}
 READABLE = ARITHMETIC | STATISTICS | _FUNCTIONS | _VIEWS | {"Clip", "HardSigmoid", "Max"}
 
+_EPSILON: dict[int, float] = {TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7, TensorProto.DOUBLE: 2**-52}
 _MOST_VALUES = 80
 _MOST_TERMS = 8
 
@@ -47,7 +50,8 @@ class _Reading(NamedTuple):
 class Formulas:
     def __init__(self, source: Value) -> None:
         self.source = source
-        self.tolerance = tolerance(source.dtype)
+        self.tolerance = 2 * _EPSILON.get(source.dtype, 2**-23)
+        """How far a product of a few rounded constants may be from the true number, as a share of it."""
         self.atoms: list[Atom] = []
         self.x = self.apply("x")
         self.axes: Axes = ()
@@ -60,7 +64,9 @@ class Formulas:
 
     def equal(self, left: Polynomial, right: Polynomial) -> bool:
         """Whether the two agree to the precision of the data type."""
-        return left.is_close(right, self.tolerance)
+        return left.terms.keys() == right.terms.keys() and all(
+            math.isclose(factor, right.terms[term], rel_tol=self.tolerance) for term, factor in left.terms.items()
+        )
 
     def apply(self, kind: str, argument: Polynomial | float = 0.0, detail: Hashable = None) -> Polynomial:
         atom = Atom(kind, detail, Polynomial.of(argument))
@@ -181,9 +187,8 @@ class Formulas:
         given = range(rank or 0) if (listed := listed_axes(node)) is None else listed
         if not given or node.input().rank != rank or (rank is None and max(given) >= 0):
             return None
-        if rank is not None and not all(-rank <= axis < rank for axis in given):
-            return None
-        self.axes = axes = tuple(sorted({axis - (rank or 0) if axis >= 0 else axis for axis in given}))
+        from_end = given if rank is None else [axis - rank for axis in positive_axes(given, rank)]
+        self.axes = axes = tuple(sorted(set(from_end)))
         match node.op:
             case "ReduceMax":
                 formula = self.apply("max", argument, axes)

@@ -28,14 +28,8 @@ FIRST_OPSET = {
     "Swish": 24,
 }
 
-_EPSILON: dict[int, float] = {TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7, TensorProto.DOUBLE: 2**-52}
 _MOST_RESULTS = 10
 _STEP_NOTE = "recognized ops round differently, so a quantized or rounded value after them may move by one step"
-
-
-def tolerance(dtype: int) -> float:
-    """How far a product of a few rounded constants may be from the true number, as a share of it."""
-    return 2 * _EPSILON.get(dtype, 2**-23)
 
 
 def safe_exponent(dtype: int) -> float:

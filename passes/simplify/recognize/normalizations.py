@@ -13,7 +13,7 @@ from optimizer.ops.floors import are_positive
 from optimizer.rewrite import Patch, require, rule
 
 from ..chains.transposes import inverse, transpose
-from ..facts import scalar
+from ..facts import broadcasts_into, scalar
 from .formulas import READABLE, STATISTICS, Axes, Formulas
 from .matching import (
     first_patch,
@@ -147,17 +147,9 @@ def _without_casts(norm: _Normalization, affine: _Affine) -> tuple[_Normalizatio
 
 def _fits(affine: _Affine, shape: Shape, axes: Axes) -> bool:
     """Whether scale and bias vary along no other axes, and can be had in just the shape of these."""
-    sizes = tuple(shape[axis] for axis in axes)
-    for weight in (affine.scale, affine.bias):
-        if isinstance(weight, Value):
-            if weight.shape is None or len(weight.shape) > len(shape):
-                return False
-            for axis, dim in enumerate(weight.shape, -len(weight.shape)):
-                if dim != 1 and (axis not in axes or dim != shape[axis]):
-                    return False
-            if math.prod(weight.shape) != math.prod(sizes):
-                return False
-    return True
+    spanned = tuple(dim if axis in axes else 1 for axis, dim in enumerate(shape, -len(shape)))
+    shapes = [weight.shape for weight in (affine.scale, affine.bias) if isinstance(weight, Value)]
+    return all(broadcasts_into(own, spanned) and math.prod(own or ()) == math.prod(spanned) for own in shapes)
 
 
 def _weight(patch: Patch, weight: Weight, source: Value, sizes: tuple[int, ...]) -> Value:

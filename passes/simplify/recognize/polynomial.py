@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TypeAlias
 
 Monomial: TypeAlias = tuple[tuple[int, int], ...]
@@ -56,11 +55,6 @@ class Polynomial:
         """The number by which the first term of `term` is multiplied in this polynomial."""
         monomial, factor = next(iter(term.terms.items()))
         return self.terms.get(monomial, 0.0) / factor
-
-    def is_close(self, other: Polynomial, tolerance: float) -> bool:
-        return self.terms.keys() == other.terms.keys() and all(
-            math.isclose(factor, other.terms[monomial], rel_tol=tolerance) for monomial, factor in self.terms.items()
-        )
 
 
 def _product(left: Monomial, right: Monomial) -> Monomial:

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from optimizer.graph import Dim, Graph, Node, Shape, Value
+from optimizer.graph import Dim, Graph, Node, Value
 from optimizer.graph.dims import exact_quotient
-from optimizer.graph.operands import known_shape
 from optimizer.ops.arguments import axis_slices, reshape_target
 from optimizer.ops.elements import INTEGER_RANGES, elements, numbers
 from optimizer.ops.floors import ordered
@@ -45,21 +44,16 @@ def constant_reshape_target(node: Node) -> Patch | None:
     return replace_with_copy(node, shape=target, allowzero=None)
 
 
-def expand_target(node: Node) -> Shape | None:
-    """The target of an Expand, with 1 for each size that the input brings along."""
-    target, source = elements(node.input(1)), node.input().shape
-    if target is None or source is None:
-        return None
-    aligned = (1,) * (len(target) - len(source)) + source[max(len(source) - len(target), 0) :]
-    pairs = zip(target, aligned, strict=True)
-    return tuple(1 if dim == own or (isinstance(own, int) and own != 1) else dim for dim, own in pairs)
-
-
 @rule("Expand")
 def constant_expand_target(node: Node) -> Patch | None:
     """Expand(x, [n, 4]) = Expand(x, [1, 4]), where x already has size n."""
-    target = expand_target(node) if _computed(node, 1) else None
-    if target is None or not all(isinstance(dim, int) for dim in target):
+    wanted, source = elements(_computed(node, 1)), node.input().shape
+    if wanted is None or source is None:
+        return None
+    aligned = (1,) * (len(wanted) - len(source)) + source[max(len(source) - len(wanted), 0) :]
+    pairs = zip(wanted, aligned, strict=True)
+    target = [1 if dim == own or (isinstance(own, int) and own != 1) else dim for dim, own in pairs]
+    if not all(isinstance(dim, int) for dim in target):
         return None
     return replace_with_copy(node, [node.input(), np.array(target, np.int64)])
 
@@ -67,9 +61,9 @@ def constant_expand_target(node: Node) -> Patch | None:
 @rule("Slice")
 def constant_slice_bounds(node: Node) -> Patch | None:
     """x[n - 2 : n] = x[-2:], where n is the size of the axis."""
-    if not (_computed(node, 1) or _computed(node, 2)) or node.input().shape is None:
+    if not (_computed(node, 1) or _computed(node, 2)) or (shape := node.input().shape) is None:
         return None
-    shape, dtype = known_shape(node.input()), node.input(1).dtype
+    dtype = node.input(1).dtype
     try:
         parts = axis_slices(node)
     except Refusal:

@@ -1,6 +1,5 @@
 """Index tensors that count up along their axes, as exporters build from Range to express plain slicing."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,8 +80,8 @@ class RampReader:
         left, right = (self._stretched(value, shape) for value in node.reads())
         if node.op == "Add":
             return Ramp(left.offset + right.offset, tuple(a + b for a, b in zip(left.steps, right.steps, strict=True)))
-        ramp, factor = (right, left) if _is_flat(left) else (left, right)
-        if not _is_flat(factor):
+        ramp, factor = (left, right) if any(left.steps) else (right, left)
+        if any(factor.steps):
             raise NoRamp
         return Ramp(ramp.offset * factor.offset, tuple(step * factor.offset for step in ramp.steps))
 
@@ -95,9 +94,10 @@ class RampReader:
 
     def _regrouped(self, value: Value, shape: Shape) -> Ramp:
         offset, steps = self.read(value)
-        if _long_sizes(known_shape(value)) != _long_sizes(shape):
+        long_axes = [(dim, step) for dim, step in zip(known_shape(value), steps, strict=True) if dim != 1]
+        if [dim for dim, _ in long_axes] != [dim for dim in shape if dim != 1]:
             raise NoRamp
-        remaining = (step for step, dim in zip(steps, known_shape(value), strict=True) if dim != 1)
+        remaining = (step for _, step in long_axes)
         return Ramp(offset, tuple(0 if dim == 1 else next(remaining) for dim in shape))
 
     def _sliced(self, node: Node) -> Ramp:
@@ -107,14 +107,6 @@ class RampReader:
                 raise NoRamp
             offset += steps[part.axis] * part.start
         return Ramp(offset, steps)
-
-
-def _long_sizes(shape: Sequence[Dim]) -> list[Dim]:
-    return [dim for dim in shape if dim != 1]
-
-
-def _is_flat(ramp: Ramp) -> bool:
-    return all(step == 0 for step in ramp.steps)
 
 
 def _constant(value: Value) -> Array:

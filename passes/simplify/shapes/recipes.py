@@ -40,13 +40,13 @@ def key_of(value: Value) -> Key | None:
 
 @dataclass(eq=False)
 class Recipe:
-    """One node, which is either new or like the producer of `original`."""
+    """One node, which is either new or like `original`."""
 
     op: str
     inputs: tuple[Ingredient, ...]
     attributes: dict[str, Any]
     key: Key
-    original: Value | None = None
+    original: Node | None = None
 
     @property
     def measured_inner_tensor(self) -> Value | None:
@@ -89,21 +89,21 @@ class Cookbook:
                 if isinstance(dim, Expr) and len(sources := self._sources.setdefault(dim, [])) < _MAX_SOURCES:
                     sources.append(value)
 
-    def best(self, value: Value, node: Node, inputs: tuple[Ingredient, ...]) -> Recipe | Value:
+    def best(self, node: Node, inputs: tuple[Ingredient, ...]) -> Recipe | Value:
         """For the output of `node`: a new computation, or else the same op on `inputs`."""
-        key = key_of(value)
+        key = key_of(node.output)
         assert key is not None
         if key in self._ready:
             return self._ready[key]
-        same = Recipe(node.op, inputs, {}, key, value)
+        same = Recipe(node.op, inputs, {}, key, node)
         if (cost := self._cost(same)) <= 1:
             return same
         self._drafts.clear()
         fresh = self._make(key, _MAX_DEPTH)
         return fresh if isinstance(fresh, Recipe) and self._cost(fresh) <= cost else same
 
-    def choose(self, recipe: Recipe | Value) -> None:
-        """Commit to computing this, which makes it and its parts free for others."""
+    def choose(self, recipe: Recipe | Value) -> Ingredient:
+        """Commit to computing this, which makes it and its parts free for others. Returns what stands for it."""
         pending: list[Ingredient] = [recipe]
         while pending:
             step = pending[-1]
@@ -112,11 +112,12 @@ class Cookbook:
             elif missing := [each for each in step.inputs if isinstance(each, Recipe) and each.key not in self._ready]:
                 pending += missing
             else:
-                step.inputs = tuple(self.resolve(each) for each in step.inputs)
+                step.inputs = tuple(self._resolve(each) for each in step.inputs)
                 self._ready[step.key] = step
                 self.chosen.append(step)
+        return self._resolve(recipe)
 
-    def resolve(self, part: Ingredient) -> Ingredient:
+    def _resolve(self, part: Ingredient) -> Ingredient:
         return self._ready[part.key] if isinstance(part, Recipe) else part
 
     def _cost(self, recipe: Ingredient) -> float:

@@ -96,10 +96,9 @@ def _plan(graph: Graph, old: dict[Node, None], slices_shapes: bool) -> tuple[Coo
                 book.offer(value)
             continue
         value = node.output
-        recipe = recipes[value] = book.best(value, node, tuple(recipes.get(each, each) for each in node.inputs))
+        recipe = recipes[value] = book.best(node, tuple(recipes.get(each, each) for each in node.inputs))
         if any(reader not in old for reader, _ in value.uses):
-            book.choose(recipe)
-            results[value] = book.resolve(recipe)
+            results[value] = book.choose(recipe)
     return book, results
 
 
@@ -108,10 +107,10 @@ def _patch(graph: Graph, book: Cookbook, results: dict[Value, Ingredient]) -> Pa
     made: dict[Recipe, Value] = {}
     for recipe in book.chosen:
         inputs = [made[each] if isinstance(each, Recipe) else each for each in recipe.inputs]
-        if recipe.original is None or (source := recipe.original.producer) is None:
+        if recipe.original is None:
             made[recipe] = patch.op(recipe.op, *inputs, **recipe.attributes)
         else:
-            made[recipe] = patch.copy(source, inputs).output
+            made[recipe] = patch.copy(recipe.original, inputs).output
         made[recipe].data = recipe.key.data
         patch.claim_shape(made[recipe], recipe.key.shape)
     for value, result in results.items():
