@@ -14,12 +14,9 @@ _ACL = "system.posix_acl_access"
 
 def creation_mode(sources: Sequence[SourceFile]) -> int:
     """The most that a new file which is made from `sources` allows."""
-    mode = 0o666
-    for source in sources:
-        for read, everything in ((stat.S_IRGRP, stat.S_IRWXG), (stat.S_IROTH, stat.S_IRWXO)):
-            if not source.status.st_mode & read:
-                mode &= ~everything
-    return mode
+    for_group = 0o060 if all(source.status.st_mode & stat.S_IRGRP for source in sources) else 0
+    for_others = 0o006 if all(source.status.st_mode & stat.S_IROTH for source in sources) else 0
+    return 0o600 | for_group | for_others
 
 
 def set_access(path: Path, template: Path | None, sources: Sequence[SourceFile]) -> None:

@@ -1,6 +1,5 @@
 """Resolving a model's references to external data, without leaving its folder."""
 
-import math
 import os
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from onnx import TensorProto
 
 from optimizer.errors import ModelError
 from optimizer.graph.blobs import Blob, SourceFile
-from optimizer.graph.tensor import byte_size
+from optimizer.graph.proto.validate import checked_byte_size
 
 
 class ExternalFiles:
@@ -19,12 +18,12 @@ class ExternalFiles:
         self.files: dict[str, SourceFile] = {}
 
     def find(self, tensor: TensorProto) -> Blob:
+        needed = checked_byte_size(tensor)
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         if location not in self.files:
             self.files[location] = self._open(location, tensor.name)
         file = self.files[location]
-        needed = byte_size(tensor.data_type, math.prod(tensor.dims))
         try:
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or needed
         except ValueError:

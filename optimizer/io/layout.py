@@ -103,6 +103,5 @@ def _resolve_stubs(skeleton: Skeleton, locate: Callable[[Blob], tuple[str, int] 
             header.ClearField("data_location")
         return [header.SerializeToString() + wire.field_header(blob.field, blob.length), blob]
 
-    if marker not in serialized:
-        return [serialized]
-    return wire.replace_tensors(serialized, lambda start, end: serialized.find(marker, start, end) >= 0, resolve)
+    pieces = wire.replace_tensors(serialized, lambda start, end: serialized.find(marker, start, end) >= 0, resolve)
+    return pieces or [serialized]

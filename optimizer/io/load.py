@@ -1,6 +1,5 @@
 """Loading a model while its weights stay where they are."""
 
-import math
 import mmap
 import os
 import stat
@@ -17,9 +16,8 @@ from optimizer.errors import ModelError, OptError, UsageError
 from optimizer.graph.blobs import LARGE, Blob, BlobTable, SourceFile
 from optimizer.graph.ir import Model
 from optimizer.graph.proto.read import model_from_proto
-from optimizer.graph.proto.validate import check_tensor_header, check_text, validate
+from optimizer.graph.proto.validate import check_text, checked_byte_size, validate
 from optimizer.graph.proto.write import Skeleton
-from optimizer.graph.tensor import byte_size
 from optimizer.io import wire
 from optimizer.io.external import ExternalFiles
 from optimizer.io.sniff import explain_unreadable
@@ -130,7 +128,7 @@ def data_files_named_by(path: Path) -> list[Path]:
         mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as buffer,
     ):
         scanner = _Scanner(buffer, memoryview(b""), ExternalFiles(None))
-        wire.visit_tensors(buffer, scanner.worth_visiting, note)
+        wire.replace_tensors(buffer, scanner.worth_visiting, note, but_merged=False)
     folders = (path.parent, Path(os.path.realpath(path)).parent) if path.is_symlink() else (path.parent,)
     return [folder / location for location in locations for folder in folders]
 
@@ -138,7 +136,7 @@ def data_files_named_by(path: Path) -> list[Path]:
 def _scan(buffer: wire.Buffer, source: SourceFile | memoryview, path: Path | None) -> Loaded:
     scanner = _Scanner(buffer, source, ExternalFiles(path))
     try:
-        pieces = wire.replace_tensors(buffer, scanner.worth_visiting, scanner.stub)
+        pieces = wire.replace_tensors(buffer, scanner.worth_visiting, scanner.stub) or [buffer[:]]
         proto = ModelProto.FromString(b"".join(piece for piece in pieces if isinstance(piece, bytes)))
     except DecodeError as error:
         raise ModelError(explain_unreadable(buffer[:512], error)) from error
@@ -167,20 +165,17 @@ class _Scanner:
 
     def stub(self, start: int, end: int) -> list[wire.Piece] | None:
         self.release_pages(start)
-        payloads = [field for field in wire.fields(self._buffer, start, end) if field[0] in _PAYLOAD_FIELDS]
-        if not payloads:
-            return self._external_stub(TensorProto.FromString(self._buffer[start:end]))
-        number, kind, field_start, payload, field_end = payloads[0]
-        if len(payloads) > 1 or kind != wire.LENGTH_DELIMITED or field_end - payload < LARGE:
-            return self._external_stub(TensorProto.FromString(self._buffer[start:end]))
-        header = TensorProto.FromString(self._buffer[start:field_start] + self._buffer[field_end:end])
+        match [field for field in wire.fields(self._buffer, start, end) if field[0] in _PAYLOAD_FIELDS]:
+            case [(number, wire.LENGTH_DELIMITED, field_start, payload, field_end)] if field_end - payload >= LARGE:
+                header = TensorProto.FromString(self._buffer[start:field_start] + self._buffer[field_end:end])
+            case _:
+                return self._external_stub(TensorProto.FromString(self._buffer[start:end]))
         dtypes = _PAYLOAD_FIELDS[number]
         if header.data_location == TensorProto.EXTERNAL or (dtypes and header.data_type not in dtypes):
             return self._external_stub(header)
         if header.external_data or header.HasField("segment"):
             return None
-        check_tensor_header(header)
-        needed = byte_size(header.data_type, math.prod(header.dims))
+        needed = checked_byte_size(header)
         if field_end - payload != needed:
             raise ModelError(f"tensor '{header.name}' holds {field_end - payload} bytes but its shape needs {needed}")
         self.blobs.make_stub(header, Blob(self._source, payload, needed, number, header.HasField("data_location")))
@@ -189,7 +184,6 @@ class _Scanner:
     def _external_stub(self, header: TensorProto) -> list[wire.Piece] | None:
         if header.data_location != TensorProto.EXTERNAL:
             return None
-        check_tensor_header(header)
         blob = self.external.find(header)
         if blob.length >= LARGE:
             header.ClearField("raw_data")

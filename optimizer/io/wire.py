@@ -98,10 +98,12 @@ def replace_tensors(
     buffer: Buffer,
     worth_visiting: Callable[[int, int], bool],
     replacement: Callable[[int, int], list[Piece] | None],
-) -> list[Piece]:
-    """The model in `buffer`, with each TensorProto swapped for its `replacement` unless that is None.
+    but_merged: bool = True,
+) -> list[Piece] | None:
+    """The model in `buffer`, with each TensorProto swapped for its `replacement` unless that is None. None if all are.
 
     Both callbacks take the start and end of a message. Only messages that are `worth_visiting` are entered.
+    Without `but_merged`, `replacement` also sees the tensors that protobuf would merge, and has to leave them.
     """
 
     def rewrite(message: str, start: int, end: int, depth: int) -> list[Piece] | None:
@@ -110,7 +112,7 @@ def replace_tensors(
         if depth > MAX_DEPTH:
             raise TooDeepError
         routes = _ROUTES[message]
-        if message in _SINGLE_TENSORS:
+        if but_merged and message in _SINGLE_TENSORS:
             # Protobuf merges repeats of such a field into one tensor, so none of them can be replaced on its own.
             numbers = [field[0] for field in fields(buffer, start, end)]
             routes = {
@@ -126,21 +128,4 @@ def replace_tensors(
                     copied = field_end
         return [*pieces, buffer[copied:end]] if pieces else None
 
-    return rewrite("model", 0, len(buffer), 0) or [buffer[:]]
-
-
-def visit_tensors(
-    buffer: Buffer, worth_visiting: Callable[[int, int], bool], visit: Callable[[int, int], None]
-) -> None:
-    """Call `visit` with the start and end of each TensorProto that is `worth_visiting`."""
-
-    def enter(message: str, start: int, end: int, depth: int) -> None:
-        if message == "tensor":
-            return visit(start, end)
-        if depth > MAX_DEPTH:
-            raise TooDeepError
-        for number, kind, _, payload, field_end in fields(buffer, start, end):
-            if kind == LENGTH_DELIMITED and number in _ROUTES[message] and worth_visiting(payload, field_end):
-                enter(_ROUTES[message][number], payload, field_end, depth + 1)
-
-    enter("model", 0, len(buffer), 0)
+    return rewrite("model", 0, len(buffer), 0)

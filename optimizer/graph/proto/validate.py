@@ -8,7 +8,7 @@ from onnx import AttributeProto, ModelProto, TensorProto, defs
 from optimizer.errors import ModelError
 from optimizer.graph.ir import Model, Node
 from optimizer.graph.schemas import attribute_types, find_schema
-from optimizer.graph.tensor import DTYPES, Tensor
+from optimizer.graph.tensor import DTYPES, Tensor, byte_size
 
 MAX_TENSOR_ELEMENTS = 1 << 40
 
@@ -25,9 +25,10 @@ def validate(model: Model) -> None:
         for node in graph.nodes:
             if model.opset < 1 and "::" not in node.op:
                 raise ModelError(f"node '{node.label}' is a standard op, but the model imports no opset for those")
-            if model.opset <= newest:  # what a later opset allows is not known
-                _check_arity(node)
-                _check_attributes(node)
+            # What a later opset allows is not known.
+            if model.opset <= newest and (schema := find_schema(node.op, model.opset)):
+                _check_arity(node, schema)
+                _check_attributes(node, schema)
             if node.op == "Constant" and node.output.const is not None:
                 _check_tensor(node.output.name, node.output.const)
 
@@ -42,8 +43,9 @@ def check_text(model: ModelProto) -> None:
                 raise ModelError(f"the text in {field.full_name} is not valid UTF-8: {content[:60]!r}")
 
 
-def check_tensor_header(tensor: TensorProto) -> None:
-    _check_type(tensor.name, tensor.data_type, tuple(tensor.dims))
+def checked_byte_size(header: TensorProto) -> int:
+    _check_type(header.name, header.data_type, tuple(header.dims))
+    return byte_size(header.data_type, math.prod(header.dims))
 
 
 def _check_type(name: str, dtype: int, shape: tuple[int, ...]) -> None:
@@ -67,22 +69,11 @@ def _check_tensor(name: str, tensor: Tensor) -> None:
 
 
 @cache
-def _arity(op: str, opset: int) -> tuple[list[int], int, int, int] | None:
-    schema = find_schema(op, opset)
-    if schema is None:
-        return None
-    single = defs.OpSchema.FormalParameterOption.Single
-    required = [index for index, formal in enumerate(schema.inputs) if formal.option == single]
-    return required, schema.min_input, schema.max_input, schema.min_output
+def _required_attributes(schema: defs.OpSchema) -> list[str]:
+    return [name for name, attribute in schema.attributes.items() if attribute.required]
 
 
-@cache
-def _required_attributes(op: str, opset: int) -> list[str]:
-    schema = find_schema(op, opset)
-    return [name for name, attribute in schema.attributes.items() if attribute.required] if schema else []
-
-
-def _check_attributes(node: Node) -> None:
+def _check_attributes(node: Node, schema: defs.OpSchema) -> None:
     expected = attribute_types(node.op, node.opset)
     if not expected:
         return
@@ -93,20 +84,17 @@ def _check_attributes(node: Node) -> None:
             raise ModelError(f"attribute '{name}' of node '{node.label}' is {found}, but {node.op} takes {wanted}")
     if "group" in given and "group" in expected and node.attrs["group"] < 1:
         raise ModelError(f"node '{node.label}' has group = {node.attrs['group']}, but {node.op} needs at least 1")
-    for name in _required_attributes(node.op, node.opset):
+    for name in _required_attributes(schema):
         if name not in given:
             raise ModelError(f"node '{node.label}' lacks the attribute '{name}', which {node.op} requires")
 
 
-def _check_arity(node: Node) -> None:
-    arity = _arity(node.op, node.opset)
-    if arity is None:
-        return
-    required, fewest, most, fewest_outputs = arity
-    if not fewest <= len(node.inputs) <= most or len(node.outputs) < fewest_outputs:
+def _check_arity(node: Node, schema: defs.OpSchema) -> None:
+    if not schema.min_input <= len(node.inputs) <= schema.max_input or len(node.outputs) < schema.min_output:
         raise ModelError(
             f"node '{node.label}' has {len(node.inputs)} inputs and {len(node.outputs)} outputs, "
             f"which {node.op} does not allow at opset {node.opset}"
         )
-    if None in node.inputs and any(node.inputs[index] is None for index in required):
-        raise ModelError(f"node '{node.label}' leaves out an input that {node.op} requires")
+    for value, formal in zip(node.inputs, schema.inputs, strict=False) if None in node.inputs else ():
+        if value is None and formal.option == formal.option.Single:
+            raise ModelError(f"node '{node.label}' leaves out an input that {node.op} requires")
