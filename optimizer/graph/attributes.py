@@ -1,5 +1,6 @@
 """Node attributes as Python values: numbers, str, Tensor, and tuples of them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from optimizer.graph.blobs import BlobTable
 from optimizer.graph.tensor import Tensor
 
 
-def decode_attribute(attribute: AttributeProto, blobs: BlobTable) -> Any:
+def decode_attribute(attribute: AttributeProto, blobs: BlobTable, subgraphs: Iterator[object] | None = None) -> Any:
+    """Each graph in it is taken from `subgraphs`."""
     match attribute.type:
         case AttributeProto.INT:
             return attribute.i
@@ -25,6 +27,10 @@ def decode_attribute(attribute: AttributeProto, blobs: BlobTable) -> Any:
             return tuple(text.decode(errors="surrogateescape") for text in attribute.strings)
         case AttributeProto.TENSOR:
             return Tensor.from_proto(attribute.t, blobs)
+        case AttributeProto.GRAPH if subgraphs:
+            return next(subgraphs)
+        case AttributeProto.GRAPHS if subgraphs:
+            return tuple(next(subgraphs) for _ in attribute.graphs)
     return attribute
 
 

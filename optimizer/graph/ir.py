@@ -11,7 +11,7 @@ from functools import cached_property, wraps
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, ValueInfoProto
 
 from optimizer.errors import ModelError
 from optimizer.graph.attributes import decode_attribute
@@ -185,17 +185,8 @@ class Node:
     def attrs(self) -> dict[str, Any]:
         """The attributes that are spelt out."""
         if self._attrs is None:
-            blobs, subgraphs = self.model.blobs, iter(self.subgraphs)
-            self._attrs = {}
-            for attribute in self.proto.attribute:
-                value: Any
-                if attribute.type == AttributeProto.GRAPH:
-                    value = next(subgraphs)
-                elif attribute.type == AttributeProto.GRAPHS:
-                    value = tuple(next(subgraphs) for _ in attribute.graphs)
-                else:
-                    value = decode_attribute(attribute, blobs)
-                self._attrs[attribute.name] = value
+            blobs, subgraphs = self.model.blobs, iter(self.subgraphs) if self.subgraphs else None
+            self._attrs = {each.name: decode_attribute(each, blobs, subgraphs) for each in self.proto.attribute}
         return self._attrs
 
     def attr(self, name: str, fallback: Any = None) -> Any:
@@ -257,16 +248,14 @@ class Graph:
         self.sink = Node(SINK, NodeProto(), self, ())
         self.members: dict[Node, None] = {}
         """The nodes, in no meaningful order."""
-        self._order: list[Node] | None = None
 
-    @property
+    @cached_property
     def nodes(self) -> list[Node]:
         """The nodes in execution order. Linear in the graph's size after a change, so not for use in node rules."""
-        if self._order is None:
-            self._order = sorted_nodes(self.members)
-            for position, node in enumerate(self._order):
-                node.position = position
-        return self._order
+        order = sorted_nodes(self.members)
+        for position, node in enumerate(order):
+            node.position = position
+        return order
 
     @cached_property
     def annotations(self) -> set[str]:
@@ -276,7 +265,7 @@ class Graph:
         }
 
     def forget_order(self) -> None:
-        self._order = None
+        vars(self).pop("nodes", None)
 
     @property
     def outputs(self) -> list[Value]:

@@ -96,10 +96,7 @@ def fixed_dims(dims: Sequence[Dim], reason: str) -> tuple[int, ...]:
 
 
 def fixed_shape(value: Value) -> tuple[int, ...]:
-    known_shape(value)
-    if (shape := value.static_shape) is None:
-        raise Refusal(f"the shape of '{value.name}' is dynamic", flag="--input-shape")
-    return shape
+    return fixed_dims(known_shape(value), f"the shape of '{value.name}' is dynamic")
 
 
 def fixed_size(value: Value) -> int:

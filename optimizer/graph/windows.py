@@ -61,7 +61,9 @@ def windows_of(node: Node) -> tuple[Window, ...]:
         total = _total_padding(window, size, output)
         if output is not None and -window.stride < total < 0:  # a little more than the taps reach: added at the end
             window, total = window._replace(output_padding=window.output_padding - total), 0
-        resolved.append(_with_total_padding(window, total, auto_pad == "SAME_UPPER"))
+        require(total >= 0, "its implied padding is negative, on which runtimes disagree")
+        begin = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        resolved.append(window._replace(begin=begin, end=total - begin))
     return tuple(resolved)
 
 
@@ -105,9 +107,3 @@ def _total_padding(window: Window, size: int | None, output: int | None) -> int:
         return (size - 1) * window.stride + window.span + window.output_padding - output
     total = (-(-size // window.stride) - 1) * window.stride + window.span - size
     return 0 if total == -1 else total  # a runtime that accepts this starts at the first element
-
-
-def _with_total_padding(window: Window, total: int, extra_at_end: bool) -> Window:
-    require(total >= 0, "its implied padding is negative, on which runtimes disagree")
-    begin = total // 2 if extra_at_end else total - total // 2
-    return window._replace(begin=begin, end=total - begin)

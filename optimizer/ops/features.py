@@ -13,6 +13,7 @@ from optimizer.graph.schemas import attribute_defaults, find_schema
 from optimizer.ops.analyses.quantization import QUANTIZATION
 from optimizer.ops.reviewed import REVIEWED_OPS, REVIEWED_OPSET
 
+_ENTRIES = {op: text for ops, text in (entry.split(":") for entry in REVIEWED_OPS.split(";")) for op in ops.split()}
 _RUNTIME_HINTS = ("__", "consumed_inputs")  # such attributes do not change what a node computes
 
 
@@ -27,17 +28,11 @@ class Signature(NamedTuple):
 
 
 @cache
-def _entries() -> dict[str, str]:
-    entries = (entry.split(":") for entry in REVIEWED_OPS.split(";"))
-    return {op: text for ops, text in entries for op in ops.split()}
-
-
-@cache
 def reviewed_signature(op: str, opset: int) -> Signature | None:
     """None for an op outside the reviewed standard. A rule that names such an op is all that knows it."""
-    if op not in _entries():
+    if op not in _ENTRIES:
         return None
-    inputs, outputs, *words = _entries()[op].split()
+    inputs, outputs, *words = _ENTRIES[op].split()
     schema = find_schema(op, opset)
     attributes: dict[str, Collection[str]] = {
         name: values.split("|") if values else ()

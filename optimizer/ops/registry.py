@@ -47,10 +47,9 @@ class _Table(dict[str, Op]):
     def __missing__(self, name: str) -> Op:
         if not is_standard(name):
             _load_families()
-        return self.setdefault(name, _UNKNOWN)
+        return self.setdefault(name, Op())
 
 
-_UNKNOWN = Op()
 OPS = _Table()
 """By `Node.op`. An op without an entry gets one that knows nothing."""
 LOAD_FAILURES: list[str] = []

@@ -51,10 +51,8 @@ _NON_DECREASING = _ops("Asinh Atan Ceil Clip Erf Exp Floor Identity Relu Round S
 
 def is_non_decreasing(node: Node) -> bool:
     """Whether the node is an elementwise function of its first input that never turns an order around."""
-    if node.op in ("Celu", "Elu", "HardSigmoid", "LeakyRelu", "ThresholdedRelu"):
-        return bool(node.attr("alpha") >= 0)
-    if node.op == "Selu":
-        return bool(node.attr("alpha") >= 0 and node.attr("gamma") >= 0)
+    if node.op in ("Celu", "Elu", "HardSigmoid", "LeakyRelu", "Selu", "ThresholdedRelu"):
+        return bool(node.attr("alpha") >= 0 and node.attr("gamma", 0) >= 0)
     if node.op == "PRelu":
         slope = node.input(1).const
         return slope is not None and bool((slope.array() >= 0).all())

@@ -5,7 +5,7 @@ from copy import deepcopy
 from functools import partial
 
 import numpy as np
-from onnx import NodeProto, TensorProto, TensorShapeProto, TypeProto, checker, shape_inference
+from onnx import NodeProto, TensorProto, TensorShapeProto, TypeProto, checker, helper, shape_inference
 
 from optimizer.graph.dims import UNNAMED, Dim, symbol, unknown, unnamed_symbol
 from optimizer.graph.ir import Graph, Node, Value
@@ -104,17 +104,12 @@ def ask_onnx(node: Node) -> list[Facts] | None:
 def _to_type(value: Value, names: dict[Dim, str] | None) -> TypeProto:
     if value.container is not None:
         return value.container
-    proto = TypeProto()
-    proto.tensor_type.elem_type = value.dtype
-    if value.shape is not None:
-        proto.tensor_type.shape.SetInParent()
-        for dim in value.shape:
-            entry = proto.tensor_type.shape.dim.add()
-            if isinstance(dim, int):
-                entry.dim_value = dim
-            elif names is not None:
-                entry.dim_param = names.setdefault(dim, f"\0{len(names)}")
-    return proto
+
+    def name_of(dim: Dim) -> str | None:
+        return None if names is None else names.setdefault(dim, f"\0{len(names)}")
+
+    shape = None if value.shape is None else [dim if isinstance(dim, int) else name_of(dim) for dim in value.shape]
+    return helper.make_tensor_type_proto(value.dtype, shape)
 
 
 def _small_tensor(value: Value) -> TensorProto | None:

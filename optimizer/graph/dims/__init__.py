@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 MAX_WEIGHT = 120
@@ -20,6 +20,7 @@ MAX_RANK = 64
 UNNAMED = ("", "?", "None", "-1")
 """What exporters write for a size that has no name."""
 
+T = TypeVar("T")
 Kind: TypeAlias = Literal["input", "unknown", "floordiv", "min", "max", "broadcast"]
 Monomial: TypeAlias = tuple["Atom", ...]
 Bounds: TypeAlias = tuple[float, float]
@@ -213,21 +214,23 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
             return quotient
         highest = max(terms_of(dividend), key=order)
         factor, remainder = divmod(terms_of(dividend)[highest], terms_of(divisor)[leading])
-        rest = _without(highest, leading)
-        if remainder or rest is None:
+        rest, unmatched = cancelled(highest, leading)
+        if remainder or unmatched:
             break
-        step = polynomial({rest: factor})
+        step = polynomial({tuple(rest): factor})
         quotient, dividend = quotient + step, dividend - step * divisor
     return None
 
 
-def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
-    rest = list(monomial)
-    for atom in factors:
-        if atom not in rest:
-            return None
-        rest.remove(atom)
-    return tuple(rest)
+def cancelled(factors: Sequence[T], divisors: Sequence[T]) -> tuple[list[T], list[T]]:
+    """What is left of each side of a fraction once equal items have cancelled."""
+    rest, unmatched = list(factors), []
+    for divisor in divisors:
+        if divisor in rest:
+            rest.remove(divisor)
+        else:
+            unmatched.append(divisor)
+    return rest, unmatched
 
 
 def _floordiv(dividend: Dim, divisor: Dim) -> Dim:

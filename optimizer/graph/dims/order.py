@@ -1,6 +1,6 @@
 """Comparing dimensions, and the functions that rest on comparisons."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from optimizer.graph.dims import Dim, Expr, Kind, application, bounds, from_atom
 
@@ -62,12 +62,8 @@ def _extreme(kind: Kind, a: Dim, b: Dim) -> Dim:
     return kept[0] if len(kept) == 1 else application(kind, tuple(kept), (pick(lows), pick(highs)))
 
 
-def minimum(a: Dim, b: Dim) -> Dim:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else _extreme("min", a, b)
-
-
-def maximum(a: Dim, b: Dim) -> Dim:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else _extreme("max", a, b)
+minimum = partial(_extreme, "min")
+maximum = partial(_extreme, "max")
 
 
 @_remembered

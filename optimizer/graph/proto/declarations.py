@@ -41,15 +41,13 @@ def valid_value_infos(graph: Graph) -> list[ValueInfoProto]:
     """Without those that fix a size which follows the inputs: a runtime would fold a Shape node that now reads it."""
     if not graph.value_infos:
         return []
-    declared = ((graph.value_infos.get(value.name), value) for value in graph.values())
-    valid = {
-        value.name
+    values = {value.name: value for value in graph.values()}
+    declared = ((info, values[name]) for name, info in graph.value_infos.items() if name in values)
+    return [
+        info
         for info, value in declared
-        if info is not None
-        and not is_disproved(info, value)
-        and all(depends_on_data(size) for _, size in _unproven_sizes(info, value))
-    }
-    return [info for name, info in graph.value_infos.items() if name in valid]
+        if not is_disproved(info, value) and all(depends_on_data(size) for _, size in _unproven_sizes(info, value))
+    ]
 
 
 def _unproven_sizes(info: ValueInfoProto, value: Value) -> list[tuple[int, Dim]]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import NamedTuple
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
 
 from optimizer.graph.blobs import BlobTable
 from optimizer.graph.ir import Graph, Model, Node, Value
@@ -40,9 +40,11 @@ def model_to_skeleton(model: Model) -> Skeleton:
 def write_graph(graph: Graph, proto: GraphProto, blobs: BlobTable) -> None:
     proto.CopyFrom(without(graph.proto, *MODELLED_FIELDS))
     for value, info in graph.inputs.items():
-        _write_info(info, value, proto.input.add())
+        proto.input.append(info)
+        proto.input[-1].name = value.name
     for value, info in zip(graph.outputs, graph.output_infos, strict=True):
-        _write_info(info, value, proto.output.add())
+        proto.output.append(info)
+        proto.output[-1].name = value.name
         if graph.model.changed:
             correct(proto.output[-1], value)
     for value, stored in graph.initializers.items():
@@ -72,11 +74,6 @@ def write_node(node: Node, proto: NodeProto, blobs: BlobTable) -> None:
     if node.subgraphs:
         for subgraph, body in zip(node.subgraphs, subgraph_protos(proto), strict=True):
             write_graph(subgraph, body, blobs)
-
-
-def _write_info(info: ValueInfoProto, value: Value, proto: ValueInfoProto) -> None:
-    proto.CopyFrom(info)
-    proto.name = value.name
 
 
 def _needs_constant_node(value: Value) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 from optimizer.graph import Refusal, require
-from optimizer.graph.dims import Dim, Expr, Shape, exact_quotient, unknown, unknown_shape
+from optimizer.graph.dims import Dim, Expr, Shape, cancelled, exact_quotient, unknown, unknown_shape
 from optimizer.graph.ir import Node, Value
 from optimizer.graph.operands import fixed_shape, known_shape
 from optimizer.graph.refusal import Contradiction
@@ -64,13 +64,7 @@ def _cannot_hold(total: Dim, known: Dim, has_open_axis: bool) -> bool:
 
 def _remaining_size(node: Node, source: Shape, others: Sequence[Dim]) -> Dim:
     """Cancels equal sizes first, which keeps the products small."""
-    left, divisors = list(source), []
-    for dim in others:
-        if dim in left:
-            left.remove(dim)
-        else:
-            divisors.append(dim)
-    total, divisor = math.prod(left), math.prod(divisors)
+    total, divisor = map(math.prod, cancelled(source, others))
     size = total // divisor
     if isinstance(divisor, Expr) and exact_quotient(total, divisor) is None and is_certain_to_run(node):
         node.graph.demands.whole_quotients.add(size)

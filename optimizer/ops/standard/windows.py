@@ -98,13 +98,9 @@ def _conv_macs(node: Node) -> int:
     return fixed_size(swept) * math.prod(fixed_shape(node.input(1))[1:])
 
 
-def _cut_pool(node: Node, axis: int) -> Cut:
-    return along(node, axis) if axis < 2 else _cut_window(node, axis)
-
-
 def _cut_convolution(node: Node, axis: int) -> Cut:
     if axis != 1:
-        return _cut_pool(node, axis)
+        return _cut_window(node, axis)
     require(node.op == "Conv", f"{node.proto.op_type} is not cut by channels")
     channels, groups = fixed_shape(node.output)[1], node.attr("group")
     filters = {position: Reach(0) for position in (1, 2) if node.optional_input(position)}
@@ -128,7 +124,9 @@ def _partial_convolutions(node: Node) -> list[Cut]:
 
 
 def _cut_window(node: Node, axis: int) -> Cut:
-    """A convolution or pool along a spatial axis. Only the tiles at the true edges keep their padding."""
+    """A convolution or pool. Along a spatial axis, only the tiles at the true edges keep their padding."""
+    if axis < 2:
+        return along(node, axis)
     windows = windows_of(node)
     window, size = windows[axis - 2], fixed_shape(node.output)[axis]
     require(window.output_size(fixed_shape(node.input())[axis]) == size, "runtimes disagree on the size of its result")
@@ -197,5 +195,5 @@ register("Conv", Op(_conv, macs=_conv_macs, cut=_cut_convolution, partial_cuts=_
 register("ConvInteger ConvTranspose", Op(_conv, macs=_conv_macs, cut=_cut_convolution))
 register("QLinearConv", like("ConvInteger", (0, 3)))
 register("DeformConv", Op(macs=_conv_macs))
-register(POOLS, Op(_pool, cut=_cut_pool))
+register(POOLS, Op(_pool, cut=_cut_window))
 register("STFT", Op(_short_time_transform))

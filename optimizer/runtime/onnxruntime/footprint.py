@@ -14,52 +14,47 @@ from optimizer.ops.traits import GLOBAL_POOLS, POOLS, RESHAPES
 _BLOCKED = {"Conv", *POOLS, *GLOBAL_POOLS}
 """On images these work in a layout of channel blocks. Other ops read and write through a reordered copy."""
 _FUSED = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid")
+_Block = list[int]
+"""First step, last step and bytes."""
 
 
-class _Buffers:
-    def __init__(self) -> None:
-        self.blocks: list[list[int]] = []
-        """First step, last step and bytes."""
-        self._by_shape: defaultdict[object, list[list[int]]] = defaultdict(list)
-
-    def take(self, value: Value, first: int, last: int) -> list[int]:
-        same = self._by_shape[value.shape, value.dtype]
-        block = max((each for each in same if each[1] < first), key=lambda each: each[1], default=None)
-        if block is None:
-            same.append(block := [first, last, value.nbytes or 0])
-            self.blocks.append(block)
-        block[1] = last
-        return block
+def _take(buffers: defaultdict[object, list[_Block]], value: Value, first: int, last: int) -> _Block:
+    same = buffers[value.shape, value.dtype]
+    block = max((each for each in same if each[1] < first), key=lambda each: each[1], default=None)
+    if block is None:
+        same.append(block := [first, last, value.nbytes or 0])
+    block[1] = last
+    return block
 
 
 def runtime_buffers(graph: Graph, last_readers: Mapping[Value, int]) -> list[tuple[int, int, int]]:
     """First step, last step and bytes of each. A node has three steps: reordering inputs, computing, and reordering."""
     last_use = {value: 3 * index + 1 for value, index in last_readers.items()}
     last_use.update(dict.fromkeys(graph.outputs, 3 * len(graph.nodes)))
-    buffers, blocked = _Buffers(), set[Value]()
-    homes: dict[Value, list[int]] = {}
+    buffers, blocked = defaultdict[object, list[_Block]](list), set[Value]()
+    homes: dict[Value, _Block] = {}
     for index, node in enumerate(graph.nodes):
         now, source = 3 * index + 1, node.inputs[0] if node.inputs else None
         computed = [value for value in node.inputs if value in homes]
         is_blocked = node.op in _BLOCKED and node.output.rank == 4
         if is_blocked and source is not None and source not in blocked:
-            buffers.take(source, now - 1, now)
+            _take(buffers, source, now - 1, now)
         keeps_layout = node.op in (*_FUSED, "Add") or (node.op == "Concat" and node.attr("axis") == 1)
         if is_blocked or (keeps_layout and computed and blocked.issuperset(computed)):
             blocked.add(node.output)
         else:
             for value in filter(blocked.__contains__, computed):
-                buffers.take(value, now - 1, now)
+                _take(buffers, value, now - 1, now)
         if node.op == "ConvTranspose":
-            buffers.blocks.append([now, now, _column_bytes(node)])
+            buffers["scratch"].append([now, now, _column_bytes(node)])
         for value in node.outputs:
             last = last_use.get(value, now)
             if (host := _host(node, blocked, last_use, now)) in homes:
                 homes[value] = homes[host]
                 homes[value][1] = max(homes[value][1], last)
             elif value.name and value.const is None:
-                homes[value] = buffers.take(value, now, last)
-    return [(first, last, size) for first, last, size in buffers.blocks]
+                homes[value] = _take(buffers, value, now, last)
+    return [(first, last, size) for same in buffers.values() for first, last, size in same]
 
 
 def _host(node: Node, blocked: set[Value], last_use: dict[Value, int], now: int) -> Value | None:

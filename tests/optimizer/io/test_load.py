@@ -158,6 +158,12 @@ def test_unsorted_nodes_are_sorted(tmp_path):
     assert [node.op_type for node in written_back(model, tmp_path).graph.node] == ["Neg", "Abs"]
 
 
+def test_a_graph_on_an_op_that_takes_none_is_an_unfamiliar_attribute():
+    model = parse("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    model.graph.node[0].attribute.append(helper.make_attribute("body", helper.make_graph([], "body", [], [])))
+    assert load_model(model).graph.nodes[0].unfamiliar == ("body",)
+
+
 def test_a_source_that_changes_after_loading_is_noticed(tmp_path):
     (tmp_path / "m.onnx").write_bytes(GOOD)
     result = optimize(tmp_path / "m.onnx", [], verify=False)
