@@ -1,6 +1,7 @@
 """Changing the shapes of a model's inputs, and which initializers a caller may override."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from onnx import FunctionProto, GraphProto, ModelProto, TensorShapeProto, ValueInfoProto
 
@@ -60,7 +61,7 @@ def set_input_shapes(
     fixed = {name: min(sizes) for name, sizes in implied.items() if len(sizes) == 1}
     for name in given_names - set(dims or ()):
         fixed.pop(name, None)
-    for info in (*graph.input, *_inner_declarations(edited.proto)):
+    for info in chain(graph.input, *_inner_declarations(edited.proto)):
         _fix_names(info, fixed)
     names, old_names = symbol_names(graph), input_dimension_names(skeleton.proto.graph)
     for info, value in zip(graph.output, build_model(edited).graph.outputs, strict=True):
@@ -158,26 +159,21 @@ def _set_shape(info: ValueInfoProto, shape: Sequence[int | str | None], implied:
 
 def _forget_declared_sizes(model: ModelProto) -> None:
     """Types stay, since nothing else tells those of a custom op. Inner ranks go, as a Squeeze may change them."""
-    for holder in _holders(model):
-        for info in holder.value_info:
-            if info.type.HasField("tensor_type"):
-                info.type.tensor_type.ClearField("shape")
-    for info in (*model.graph.output, *_inner_declarations(model)):
+    inner, ports = _inner_declarations(model)
+    for info in inner:
+        if info.type.HasField("tensor_type"):
+            info.type.tensor_type.ClearField("shape")
+    for info in (*model.graph.output, *inner, *ports):
         for dim in innermost(info.type).tensor_type.shape.dim:
             dim.ClearField("dim_value")
 
 
-def _holders(model: ModelProto) -> list[GraphProto | FunctionProto]:
-    """The main graph, then the functions and all subgraphs."""
-    roots: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
-    return [*roots, *(body for node in all_node_protos(model) for body in subgraph_protos(node))]
-
-
-def _inner_declarations(model: ModelProto) -> Iterator[ValueInfoProto]:
-    for index, holder in enumerate(_holders(model)):
-        yield from holder.value_info
-        if index and isinstance(holder, GraphProto):
-            yield from (*holder.input, *holder.output)
+def _inner_declarations(model: ModelProto) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
+    """Those of the inner values of all graphs and functions, and those of the subgraphs' inputs and outputs."""
+    bodies = [body for node in all_node_protos(model) for body in subgraph_protos(node)]
+    holders: list[GraphProto | FunctionProto] = [model.graph, *model.functions, *bodies]
+    inner = [info for holder in holders for info in holder.value_info]
+    return inner, [info for body in bodies for info in (*body.input, *body.output)]
 
 
 def _dims(info: ValueInfoProto) -> Sequence[Dimension]:

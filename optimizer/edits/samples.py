@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from optimizer.graph import Model, Node, Refusal, Value
-from optimizer.graph.dims import Dim, exact_quotient
+from optimizer.graph.dims import Dim, Shape, exact_quotient
 from optimizer.ops.arguments import pads_of, pads_operand, reduced_axes
 from optimizer.ops.elements import INTEGER_RANGES, numbers, numbers_operand
 from optimizer.ops.traits import (
@@ -85,16 +85,16 @@ class SampleFlow:
 
     def mixing(self, output: str, folded_only: bool = False) -> str | None:
         """How the samples mix on the way to an output, if shapes show it. `folded_only` asks for a built-in batch."""
-        folding = None
+        result, folding = self._outputs[output], None
         for node in self.upstream(output):
             if not folding and self._folds(node):
                 folding = f"the Reshape node '{node.label}' has the batch size built in and folds the samples together"
             is_pick = node.op in ("Gather", "Slice") and _marked_axis(node.input()) is not None
-            if is_pick and not folded_only and _lacks_batch(node.output) and _lacks_batch(self._outputs[output]):
+            if is_pick and not folded_only and _lacks_batch(node.output.shape) and _lacks_batch(result.shape):
                 return f"the {node.op} node '{node.label}' keeps only some of the samples"
             for value in self._combined(node):
                 is_length = value.dtype in INTEGER_RANGES and value not in self._from_floats
-                if is_length and self._outputs[output] not in node.outputs:
+                if is_length and result not in node.outputs:
                     continue  # such as the longest of the lengths, which may only decide on padding
                 if folding and self._is_folded(value):
                     return f"{folding}, and the {node.op} node '{node.label}' then works across them"
@@ -102,11 +102,11 @@ class SampleFlow:
                     return f"the {node.op} node '{node.label}' works across the samples"
             if not folded_only and self._loses_batch(node):
                 return f"the {node.op} node '{node.label}' gives one result for all the samples"
-        return folding if self._is_folded(self._outputs[output]) else None
+        return folding if self._is_folded(result) else None
 
     def _loses_batch(self, node: Node) -> bool:
         has_batch = any(value in self._from_floats and _marked_axis(value) is not None for value in node.reads())
-        return has_batch and all(value in self._sampled and _lacks_batch(value) for value in node.outputs)
+        return has_batch and all(value in self._sampled and _lacks_batch(value.shape) for value in node.outputs)
 
     def _follow(self, node: Node) -> None:
         reads = node.reads()
@@ -126,7 +126,7 @@ class SampleFlow:
             self._axis.update(zip(outputs, axes, strict=True))
         elif is_counted or is_sized or any(value in self._axis for value in reads):
             picks = node.op in ("Gather", "Shape", "Slice")
-            self._counts.update(value for value in outputs if not (picks and _holds_other_sizes(value)))
+            self._counts.update(value for value in outputs if not (picks and _lacks_batch(value.data)))
 
     def _keeps_apart(self, node: Node, result: Value, axis: int | None) -> bool:
         is_position = node.op == "MaxPool" and result is not node.output  # counted over the whole batch
@@ -170,28 +170,20 @@ class SampleFlow:
         return self._group == 1 or (axis is not None and (node.output.shape or ())[axis : axis + 1] == (self._group,))
 
 
-def _is_marked(dim: Dim) -> bool:
-    return dim != 0 and exact_quotient(dim, MARKED_SIZE) is not None
-
-
 def _marked_axis(value: Value) -> int | None:
-    axes = [axis for axis, dim in enumerate(value.shape or ()) if _is_marked(dim)]
+    axes = [axis for axis, dim in enumerate(value.shape or ()) if exact_quotient(dim, MARKED_SIZE) not in (None, 0)]
     return axes[0] if len(axes) == 1 else None
 
 
-def _lacks_batch(value: Value) -> bool:
+def _lacks_batch(sizes: Shape | None) -> bool:
     """Sizes that follow from the batch's are large, even if they are no multiple of it."""
-    return value.shape is not None and all(map(_is_other_size, value.shape))
+    return sizes is not None and all(map(_is_other_size, sizes))
 
 
 def _is_other_size(size: Dim) -> bool:
     if isinstance(size, int):
         return abs(size) < MARKED_SIZE // 2
     return size.atom is not None and size.atom.kind == "input"
-
-
-def _holds_other_sizes(value: Value) -> bool:
-    return value.data is not None and all(map(_is_other_size, value.data))
 
 
 def _combined_axes(node: Node, index: int, rank: int) -> Collection[int] | None:

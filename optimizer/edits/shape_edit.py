@@ -84,16 +84,13 @@ class ShapeEdit:
 def refuse_false_freedom(edit: ShapeEdit) -> None:
     """Refuse to declare fixed dimensions dynamic if the graph has their sizes built in, as a Reshape often does."""
     for family in edit.freed_families():
-        first = None
-        for sizes in edit.other_sizes(family):
-            if not (contradiction := find_contradiction(build_model(with_sizes(edit.edited, sizes)))):
-                break
-            first = first or f"at size {sizes[family[0].place]}, {contradiction}"
-        else:
-            if first:
-                raise UsageError(
-                    f"--input-shape: the graph has sizes built in, so {family[0]} cannot be made dynamic; {first}"
-                )
+        tried = list(edit.other_sizes(family))
+        contradictions = (find_contradiction(build_model(with_sizes(edit.edited, sizes))) for sizes in tried)
+        if (first := next(contradictions, None)) and all(contradictions):
+            raise UsageError(
+                f"--input-shape: the graph has sizes built in, so {family[0]} cannot be made dynamic; "
+                f"at size {tried[0][family[0].place]}, {first}"
+            )
 
 
 def _size(dim: TensorShapeProto.Dimension) -> int | None:

@@ -9,23 +9,35 @@ from optimizer.edits.opset.draft import Draft, adapts
 from optimizer.edits.opset.indexing import move_attributes
 from optimizer.graph import Refusal, require
 from optimizer.graph.operands import constant_tensor
+from optimizer.graph.schemas import attribute_defaults
 from optimizer.graph.tensor import dtype_name, numpy_dtype
 
+_SUCCESSORS = {"Scatter": "ScatterElements", "Upsample": "Resize"}
 _NEW_SETTINGS = {
-    ("Pad", 19): ("mode", ["wrap"]),
-    ("Resize", 19): ("coordinate_transformation_mode", ["half_pixel_symmetric"]),
-    ("ScatterElements", 18): ("reduction", ["max", "min"]),
-    ("ScatterElements", 29): ("reduction", ["mean"]),
-    ("ScatterND", 18): ("reduction", ["max", "min"]),
-    ("ScatterND", 29): ("reduction", ["mean"]),
+    18: {"reduction": ["max", "min"]},
+    19: {"coordinate_transformation_mode": ["half_pixel_symmetric"], "mode": ["wrap"]},
+    29: {"reduction": ["mean"]},
 }
+
+
+@adapts(v10="Upsample", v11="Scatter")
+def successor(draft: Draft) -> None:
+    if draft.rises:
+        draft.op = _SUCCESSORS[draft.op]
+
+
+@adapts(v6="Selu", v11="Clip", v13="MeanVarianceNormalization")
+def explicit_defaults(draft: Draft) -> None:
+    """Those of Selu and Clip changed. onnx's checker rejects a MeanVarianceNormalization of opset 13 without axes."""
+    for name in attribute_defaults(draft.op, draft.opset):
+        draft.set(name, draft.attr(name))
 
 
 @adapts(v18="ScatterElements ScatterND", v19="Pad Resize", v29="ScatterElements ScatterND")
 def new_settings(draft: Draft) -> None:
     if not draft.rises:
-        name, settings = _NEW_SETTINGS[draft.op, draft.opset]
-        require(draft.attr(name) not in settings, f"its {name} {draft.attr(name)} needs opset {draft.opset}")
+        for name, settings in _NEW_SETTINGS[draft.opset].items():
+            require(draft.attr(name) not in settings, f"its {name} {draft.attr(name)} needs opset {draft.opset}")
 
 
 @adapts(v13="Hardmax LogSoftmax Softmax")
@@ -52,31 +64,20 @@ def softmax_axes(draft: Draft) -> None:
             draft.after("Reshape", draft.constant([-1]))
 
 
+@adapts(v11="Clip", v12="Clip")
+def absent_clip_bounds(draft: Draft) -> None:
+    """They are the limits of float32 before opset 11, and at 11 for float16, which onnxruntime clips as float32."""
+    if not draft.rises and ((dtype := draft.dtype()) == np.float16 or (dtype == np.float64 and draft.opset == 11)):
+        for index, limit in ((1, np.finfo(dtype).min), (2, np.finfo(dtype).max)):
+            draft.set_input(index, draft.input(index) or draft.constant(limit, dtype))
+
+
 @adapts(v11="Clip")
 def clip_bounds(draft: Draft) -> None:
     """The bounds became inputs. As attributes they default to the limits of float32, whatever the data's type."""
-    dtype = draft.dtype()
-    if draft.rises:
-        for name in ("min", "max"):
-            draft.set(name, draft.attr(name))
-    elif dtype in (np.float16, np.float64):
-        _state_clip_limits(draft)
     move_attributes(draft)
     if {"min", "max"} <= set(draft.attributes) and draft.attr("min") > draft.attr("max"):
         draft.set("min", draft.attr("max"))  # the upper bound wins, but only later kernels accept such bounds
-
-
-@adapts(v12="Clip")
-def clip_of_float16(draft: Draft) -> None:
-    """At opset 11 onnxruntime clips float16 as float32, and would take the limits of that for absent bounds."""
-    if not draft.rises and draft.dtype() == np.float16:
-        _state_clip_limits(draft)
-
-
-def _state_clip_limits(draft: Draft) -> None:
-    limits = np.finfo(dtype := draft.dtype())
-    for index, limit in ((1, limits.min), (2, limits.max)):
-        draft.set_input(index, draft.input(index) or draft.constant(limit, dtype))
 
 
 @adapts(v10="Dropout", v12="Dropout")
@@ -125,12 +126,6 @@ def scale_of_channels(draft: Draft) -> None:
         draft.inputs[index] = draft.before("Gather", draft.inputs[index], group_of_channel)
     if draft.dtype() == np.float64:  # the default would round it to float32
         draft.set("stash_type", TensorProto.DOUBLE)
-
-
-@adapts(v13="MeanVarianceNormalization")
-def default_axes(draft: Draft) -> None:
-    """onnx's checker rejects the op of opset 13 if they are left out."""
-    draft.set("axes", draft.attr("axes"))
 
 
 @adapts(v29="MeanVarianceNormalization")
@@ -186,17 +181,15 @@ def hamming_coefficients(draft: Draft) -> None:
         draft.set(name, exact if draft.rises else None)
 
 
-@adapts(v19="Cast CastLike QuantizeLinear")
-def saturation(draft: Draft) -> None:
-    """It applies only to the float8 types, which came with it."""
+@adapts(v19="Cast CastLike QuantizeLinear", v24="Cast CastLike")
+def float8_settings(draft: Draft) -> None:
+    """Each applies only to float8 types that came with it."""
     if not draft.rises:
-        draft.set("saturate", None)
+        draft.set("saturate" if draft.opset == 19 else "round_mode", None)
 
 
 @adapts(v24="Cast CastLike")
 def saturated_infinity(draft: Draft) -> None:
-    if not draft.rises:
-        draft.set("round_mode", None)  # it applies only to a type that came with it
     to = draft.node.output.dtype
     is_affected = to in (TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLOAT8E5M2FNUZ) and draft.attr("saturate") != 0
     if is_affected and draft.dtype().kind not in "biu" and draft.node.input().dtype != to:

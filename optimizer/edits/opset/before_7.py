@@ -4,14 +4,7 @@ import numpy as np
 
 from optimizer.edits.opset.draft import Draft, adapts
 from optimizer.graph import Refusal, require
-from optimizer.graph.schemas import attribute_defaults
 from optimizer.ops.traits import is_training
-
-
-@adapts(v6="Selu")
-def selu_defaults(draft: Draft) -> None:
-    for name in attribute_defaults(draft.op, draft.opset):
-        draft.set(name, draft.attr(name))
 
 
 @adapts(

@@ -150,12 +150,6 @@ def _is_never_negative(value: Value) -> bool:
     return value.made_by("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape") is not None
 
 
-@adapts(v11="Scatter")
-def scatter_elements(draft: Draft) -> None:
-    if draft.rises:
-        draft.op = "ScatterElements"
-
-
 @adapts(v14="Reshape")
 def literal_zeros(draft: Draft) -> None:
     if not draft.rises and (sizes := draft.known_array(1)) is not None and sizes.all():

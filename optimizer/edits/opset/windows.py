@@ -47,12 +47,6 @@ def implied_padding(draft: Draft) -> None:
             draft.set(name, setting)
 
 
-@adapts(v10="Upsample")
-def upsample_as_resize(draft: Draft) -> None:
-    if draft.rises:
-        draft.op = "Resize"
-
-
 @adapts(v11="Resize")
 def sample_positions(draft: Draft) -> None:
     """The first Resize places its samples in another way than the later default."""
