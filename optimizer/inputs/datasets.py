@@ -4,8 +4,9 @@ import io
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,7 +16,6 @@ from google.protobuf.message import DecodeError
 from onnx import ValueInfoProto, numpy_helper
 
 from optimizer.errors import UsageError, unknown_name
-from optimizer.graph import Array
 from optimizer.graph.tensor import numpy_dtype
 
 Feeds: TypeAlias = dict[str, Any]
@@ -79,10 +79,11 @@ class Datasets:
 
     def _read_folder(self, folder: Path) -> None:
         paths = sorted(folder.iterdir())
-        if files := _numbered(paths, r"input_(\d+)\.pb"):
+        matches = ((re.fullmatch(r"input_(\d+)\.pb", path.name, re.IGNORECASE), path) for path in paths)
+        if files := {int(found[1]): path for found, path in matches if found}:
             order = list(self._required if len(files) <= len(self._required) else self._inputs)
             feeds = {}
-            for index, path in files.items():
+            for index, path in sorted(files.items()):
                 if index >= len(order):
                     raise UsageError(f"--input-data: {path} is one input more than the model has")
                 own_name, content = self._read_proto(path, order[index])
@@ -92,7 +93,7 @@ class Datasets:
             for path in nested:
                 self._read_folder(path)
         elif arrays := [path for path in paths if path.suffix.lower() == ".npy" and not path.name.startswith(".")]:
-            self._add_set(_Folder(arrays))
+            self._add_set({path.stem: path for path in arrays}, partial(np.load, allow_pickle=False))
         else:
             raise UsageError(f"--input-data: the folder {folder} holds no input_0.pb and no .npy file")
 
@@ -114,14 +115,14 @@ class Datasets:
             self._singles.append({})
         self._singles[-1][name] = _conformed(content, self._inputs[name])
 
-    def _add_set(self, arrays: Mapping[str, Any]) -> None:
+    def _add_set(self, arrays: Mapping[str, Any], read: Callable[[Any], Any] = lambda array: array) -> None:
         """Only reads the arrays that it needs: the others may be large, or Python objects."""
         if not arrays:
             raise UsageError("--input-data: a set of inputs is empty")
         extras = [name for name in arrays if name not in self._inputs]
-        feeds = {name: _conformed(arrays[name], self._inputs[name]) for name in arrays if name in self._inputs}
+        feeds = {name: _conformed(read(arrays[name]), self._inputs[name]) for name in arrays if name in self._inputs}
         for extra in extras:
-            if meant := self._may_be_meant(extra, arrays):
+            if meant := self._may_be_meant(extra, arrays, read):
                 raise UsageError(
                     f"--input-data: unknown input '{extra}'; did you mean '{meant}'? "
                     f"If not, remove '{extra}' or give '{meant}' too"
@@ -131,7 +132,7 @@ class Datasets:
         self.feeds.append(feeds)
         self.ignored.update(dict.fromkeys(extras))
 
-    def _may_be_meant(self, extra: str, arrays: Mapping[str, Any]) -> str | None:
+    def _may_be_meant(self, extra: str, arrays: Mapping[str, Any], read: Callable[[Any], Any]) -> str | None:
         """An input that is left out, and that has a similar name or could take the array, unless it is labels."""
         from difflib import get_close_matches
 
@@ -141,28 +142,9 @@ class Datasets:
         for name in () if _LABELS.fullmatch(str(extra)) else self._required:
             if name not in arrays:
                 with suppress(UsageError, ValueError):  # numpy will not load Python objects
-                    _conformed(arrays[extra], self._inputs[name])
+                    _conformed(read(arrays[extra]), self._inputs[name])
                     return name
         return None
-
-
-class _Folder(Mapping[str, Array]):
-    """.npy files by the name before their ending, each read when it is asked for."""
-
-    def __init__(self, paths: list[Path]) -> None:
-        self._paths = {path.stem: path for path in paths}
-
-    def __getitem__(self, name: str) -> Any:
-        return np.load(self._paths[name], allow_pickle=False)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._paths
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
-
-    def __len__(self) -> int:
-        return len(self._paths)
 
 
 @contextmanager
@@ -186,11 +168,6 @@ def _split(text: str, inputs: Mapping[str, ValueInfoProto]) -> tuple[str | None,
         return None, Path(text).expanduser()
     name = max((name for name in inputs if text.startswith(f"{name}=")), key=len, default=text.partition("=")[0])
     return name if name in inputs else name.strip(), Path(text[len(name) + 1 :].lstrip()).expanduser()
-
-
-def _numbered(paths: list[Path], pattern: str) -> dict[int, Path]:
-    matches = ((re.fullmatch(pattern, path.name, re.IGNORECASE), path) for path in paths)
-    return dict(sorted((int(found[1]), path) for found, path in matches if found))
 
 
 def _conformed(fed: Any, info: ValueInfoProto) -> Any:

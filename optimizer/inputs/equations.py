@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import partial
 from typing import NamedTuple
 
 from optimizer.graph import Dim, Graph, Node
@@ -91,14 +90,11 @@ class Equations:
         scanned = {*_SCANNED, *(side for side in equation[:2] if isinstance(side, int) and side > 1)}
         for groups, numbers in ((together, scanned), (apart, scanned), (together, (1,))):
             for group in groups:
-                nearest = sorted(numbers, key=partial(_distance, sizes.get(group[0]) or axes.resolved(sizes)[group[0]]))
+                old = sizes.get(group[0]) or axes.resolved(sizes)[group[0]]
+                nearest = sorted(numbers, key=lambda new: max(new / max(old, 1), old / new))
                 candidates = (sizes | dict.fromkeys(group, number) for number in nearest)
                 mended = (each for each in candidates if equation.holds(axes.resolved(each), may_be_empty))
                 yield from itertools.islice(mended, 3)
-
-
-def _distance(size: int, other: int) -> float:
-    return max(other / max(size, 1), size / other)
 
 
 def _is_open(*dims: Dim) -> bool:
