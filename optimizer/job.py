@@ -138,7 +138,9 @@ class Job:
             if not lossy or verification.verdict != "passed":
                 self._accept(verification)
             if plan and settings.plan:
-                self._execute(plan, model, verifier)
+                self._progress("executing the memory plan")
+                execute_plan(plan, model, verifier, self._runtime)
+                report["memory"]["executed"] = True
         return skeleton, plan
 
     def _stage(self, loaded: Loaded) -> tuple[ModelStaging | None, Staging | None]:
@@ -258,11 +260,6 @@ class Job:
         self._report["verification"] = verification.to_json()
         if verification.verdict != "passed":
             raise VERDICT_ERRORS[verification.verdict](verification.message)
-
-    def _execute(self, plan: Plan, model: Model, verifier: Verifier) -> None:
-        self._progress("executing the memory plan")
-        execute_plan(plan, model, verifier, self._runtime)
-        self._report["memory"]["executed"] = True
 
 
 def _plan_content(plan: Plan) -> dict[str, Any]:

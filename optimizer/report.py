@@ -17,6 +17,7 @@ from optimizer.rewrite.driver import Rewrite, Step
 from optimizer.shapes.declared import is_fixed
 from optimizer.targets import Target
 from optimizer.targets.limits import find_violations
+from optimizer.units import counted
 
 if TYPE_CHECKING:
     from optimizer.memory.plan import Plan
@@ -135,17 +136,11 @@ def describe_plan(plan: Plan) -> Report:
 def hints(steps: Sequence[Step]) -> list[str]:
     """The flags that would unlock near misses."""
     misses = [miss for step in steps for miss in step.missed]
-    found = []
     opsets = [miss.opset for miss in misses if miss.opset]
-    for opset in sorted(set(opsets))[-2:]:
-        found.append(f"--opset {opset} would allow {_rewrites(sum(needed <= opset for needed in opsets))}")
-    if blocked := sum(miss.flag == "--freeze-initializers" for miss in misses):
-        found.append(f"some weights are also graph inputs; --freeze-initializers would allow {_rewrites(blocked)}")
-    return found
-
-
-def _rewrites(count: int) -> str:
-    return f"{count} more rewrite{'s' * (count != 1)}"
+    gains = {f"--opset {opset}": sum(needed <= opset for needed in opsets) for opset in sorted(set(opsets))[-2:]}
+    freezing = "--freeze-initializers"
+    gains[f"some weights are also graph inputs; {freezing}"] = sum(miss.flag == freezing for miss in misses)
+    return [f"{advice} would allow {counted(count, 'more rewrite')}" for advice, count in gains.items() if count]
 
 
 def describe_port(info: ValueInfoProto) -> Report:

@@ -23,6 +23,10 @@ def parse_size(text: str) -> int:
     return int(int(whole + fraction) * scale // 10 ** len(fraction))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def format_size(size: int) -> str:
     if abs(size) < 1024:
         return f"{size} B"

@@ -64,5 +64,15 @@ def accepts_dtype(op_type: str, opset: int, index: int, dtype: int) -> bool:
     schema = find_schema(op_type, opset)
     if schema is None or not schema.inputs:
         return False
-    formal = schema.inputs[min(index, len(schema.inputs) - 1)]
-    return f"tensor({TensorProto.DataType.Name(dtype).lower()})" in formal.types
+    return tensor_type(dtype) in allowed_types(schema, schema.inputs[min(index, len(schema.inputs) - 1)].type_str)
+
+
+@cache
+def allowed_types(schema: defs.OpSchema, variable: str) -> set[str]:
+    """The types that a variable such as `T` stands for. In onnx 1.20, asking a parameter for them raises."""
+    constraints = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    return set(constraints.get(variable, [variable]))
+
+
+def tensor_type(dtype: int) -> str | None:
+    return f"tensor({TensorProto.DataType.Name(dtype).lower()})" if dtype else None

@@ -15,6 +15,7 @@ from onnx import ModelProto, StringStringEntryProto, TensorProto
 from optimizer.errors import ModelError, OptError, UsageError
 from optimizer.graph.blobs import LARGE, Blob, BlobTable, SourceFile
 from optimizer.graph.ir import Model
+from optimizer.graph.proto.functions import callees_first, inlinable, opsets_of
 from optimizer.graph.proto.read import model_from_proto
 from optimizer.graph.proto.validate import check_text, checked_byte_size, validate
 from optimizer.graph.proto.write import Skeleton
@@ -145,6 +146,7 @@ def _scan(buffer: wire.Buffer, source: SourceFile | memoryview, path: Path | Non
     if proto.ir_version >= 3 and not proto.opset_import:
         raise ModelError("the model imports no opset; the file may be truncated")
     check_text(proto)
+    callees_first(inlinable(proto.functions, opsets_of(proto)))  # refuses recursion, which crashes an older onnx
     data_files = {file.path: file for file in scanner.external.files.values()}.values()
     files = (source, *data_files) if isinstance(source, SourceFile) else ()
     return Loaded(Skeleton(proto, scanner.blobs), path, files, len(buffer) + sum(file.size for file in data_files))

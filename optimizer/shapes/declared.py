@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, TensorShapeProto, TypeProto, checker, h
 from optimizer.graph.dims import UNNAMED, Dim, symbol, unknown, unnamed_symbol
 from optimizer.graph.ir import Graph, Node, Value
 from optimizer.graph.proto.declarations import innermost
-from optimizer.graph.schemas import find_schema
+from optimizer.graph.schemas import allowed_types, find_schema
 from optimizer.graph.tensor import DTYPES, Tensor, numpy_dtype
 from optimizer.ops.elements import MAX_ELEMENTS, numbers
 from optimizer.shapes.facts import Facts
@@ -81,7 +81,8 @@ def ask_onnx(node: Node) -> list[Facts] | None:
     if not all(value.dtype or value.container is not None for value in given.values()):
         return [Facts()] * len(node.outputs)
     # A name would outlive its meaning inside a sequence's type.
-    names: dict[Dim, str] | None = None if any("(tensor" in kind for kind in schema.outputs[0].types) else {}
+    gives_container = any("(tensor" in kind for kind in allowed_types(schema, schema.outputs[0].type_str))
+    names: dict[Dim, str] | None = None if gives_container else {}
     types = {name: _to_type(value, names) for name, value in given.items()}
     data = {name: tensor for name, value in given.items() if (tensor := _small_tensor(value)) is not None}
     try:

@@ -5,7 +5,7 @@ from functools import cache
 from onnx import TensorProto
 
 from optimizer.graph.ir import Node
-from optimizer.graph.schemas import STANDARDIZED, find_schema, is_standard
+from optimizer.graph.schemas import STANDARDIZED, allowed_types, find_schema, is_standard
 from optimizer.graph.tensor import DTYPES
 from optimizer.ops.registry import OPS
 
@@ -28,7 +28,8 @@ def _type_sources(op: str, opset: int, index: int) -> tuple[int, tuple[int, ...]
     if schema is None or not schema.outputs:
         return 0, ()
     formal = schema.outputs[min(index, len(schema.outputs) - 1)]
-    if len(formal.types) == 1 and (name := next(iter(formal.types))).startswith("tensor("):
+    name, *others = allowed_types(schema, formal.type_str)
+    if not others and name.startswith("tensor("):
         return TensorProto.DataType.Value(name.removeprefix("tensor(").removesuffix(")").upper()), ()
     return 0, tuple(position for position, each in enumerate(schema.inputs) if each.type_str == formal.type_str)
 

@@ -15,6 +15,7 @@ from optimizer.graph.wiring import as_it_is
 from optimizer.io.load import build_model
 from optimizer.runtime.errors import HangError, KilledError, MissingKernelError, brief
 from optimizer.runtime.onnxruntime.kernels import require_kernel_at
+from optimizer.units import counted
 from optimizer.verify.interface import interface_changes
 from optimizer.verify.local.amplification import first_unexplained
 from optimizer.verify.local.check import LocalCheck, Mismatch
@@ -25,7 +26,7 @@ from optimizer.verify.runs.baseline import Baseline
 from optimizer.verify.runs.records import Rerun
 from optimizer.verify.settings import VerifySettings
 from optimizer.verify.tolerance import are_informative
-from optimizer.verify.verdict import Verification, counted
+from optimizer.verify.verdict import Verification
 
 
 def compare_models(

@@ -100,12 +100,12 @@ def new_violation(original: ModelProto, result: ModelProto) -> str | None:
         return None
     before, after = _checkable(original), _checkable(result)
     for full in (True, False):
-        violation = _violation(after, full)
-        if violation is None or _violation(before, full) is None:
+        if (violation := _violation(after, full)) is None:
             break
-    else:
-        violation = None
-    return violation or _new_node_violation(original, result)
+        if _violation(before, full) is None:
+            return violation
+    known = _faulty_ops(original)  # the checker stops at the first fault, so each node is checked alone
+    return next((fault for op, fault in _faulty_ops(result).items() if op not in known), None)
 
 
 def _violation(model: bytes, full: bool) -> str | None:
@@ -114,12 +114,6 @@ def _violation(model: bytes, full: bool) -> str | None:
     except (checker.ValidationError, shape_inference.InferenceError, ValueError, RuntimeError) as error:
         return " ".join(str(error).split())[:400]
     return None
-
-
-def _new_node_violation(original: ModelProto, result: ModelProto) -> str | None:
-    """The checker stops at the first fault, so in a model that has one already each node is checked alone."""
-    known = _faulty_ops(original)
-    return next((violation for op, violation in _faulty_ops(result).items() if op not in known), None)
 
 
 def _faulty_ops(model: ModelProto) -> dict[str, str]:

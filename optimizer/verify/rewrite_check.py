@@ -14,6 +14,7 @@ from optimizer.graph.wiring import as_it_is, as_it_was
 from optimizer.inputs.probes import Probe
 from optimizer.rewrite.driver import Rewrite
 from optimizer.runtime.errors import CrashError, HangError, KilledError
+from optimizer.units import counted
 from optimizer.verify.local.amplification import first_unexplained, output_differences
 from optimizer.verify.local.check import LocalCheck, Mismatch
 from optimizer.verify.local.history import Claim, History
@@ -21,7 +22,7 @@ from optimizer.verify.local.structure import same_model
 from optimizer.verify.runs.baseline import Baseline
 from optimizer.verify.runs.records import Rerun
 from optimizer.verify.tolerance import is_all_nan
-from optimizer.verify.verdict import Verification, counted, listed
+from optimizer.verify.verdict import Verification, listed
 
 _PLAINLY_ROUNDING = 1e-5
 """An error at the outputs below this share of their scale does not call for a closer look at a costly model."""

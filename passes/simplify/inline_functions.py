@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
 
 from onnx import FunctionProto, OperatorSetIdProto, TensorProto
 
@@ -13,6 +12,7 @@ from optimizer.graph.proto.functions import (
     FunctionKey,
     called_body,
     callee_key,
+    callees_first,
     inlinable,
     nested_protos,
     opsets_of,
@@ -71,20 +71,13 @@ def inline_calls(graph: Graph, context: Context[Options]) -> Iterator[Patch | Re
 
 def _growth(calls: list[Node], functions: _Functions, model: Model) -> tuple[int, Counter[FunctionKey]]:
     """About how many bytes inlining everything would add, and from how many places each function is called."""
-    callees = {
-        key: [callee for node in nested_protos(function) if (callee := callee_key(node)) in functions]
-        for key, function in functions.items()
-    }
-    try:
-        callers_first = list(TopologicalSorter(callees).static_order())[::-1]
-    except CycleError as error:
-        raise Refusal(f"the function '{error.args[1][0][1]}' calls itself") from None
+    callees = callees_first(functions)
     copies = Counter(callee_key(call.proto) for call in calls)
     sites = copies.copy()
     growth = 0
     longest = max((len(value.name) for call in calls for value in call.reads()), default=0)
     settings = max(sum(each.ByteSize() + _blob_bytes(each.t, model) for each in call.proto.attribute) for call in calls)
-    for key in callers_first:
+    for key in reversed(callees):
         if copies[key]:
             for callee in callees[key]:
                 copies[callee] += copies[key]

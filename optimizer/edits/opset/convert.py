@@ -6,13 +6,12 @@ from copy import deepcopy
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
 from optimizer.edits.opset.nodes import convert_node
-from optimizer.edits.opset.signature import tensor_type
 from optimizer.errors import UsageError
 from optimizer.graph import Graph, Node, Refusal
 from optimizer.graph.ir import standard_opset
 from optimizer.graph.proto.read import remove_where
 from optimizer.graph.proto.write import Skeleton
-from optimizer.graph.schemas import STANDARD_DOMAINS, find_schema
+from optimizer.graph.schemas import STANDARD_DOMAINS, allowed_types, find_schema, tensor_type
 from optimizer.io.load import build_model
 
 _Vetting = Callable[[Node, int], None]
@@ -80,7 +79,7 @@ def _unfit_constant(node: NodeProto, version: int) -> TensorProto | None:
     if node.op_type != "Constant" or node.domain not in STANDARD_DOMAINS or node.attribute[0].name != "value":
         return None
     schema, tensor = find_schema("Constant", version), node.attribute[0].t
-    return None if schema and tensor_type(tensor.data_type) in schema.outputs[0].types else tensor
+    return None if schema and tensor_type(tensor.data_type) in allowed_types(schema, "T") else tensor
 
 
 def _forget_placeholder_sizes(graph: GraphProto, main: GraphProto) -> None:

@@ -23,13 +23,11 @@ def inlined(source: ModelProto) -> ModelProto:
                 model.opset_import.add(domain=domain, version=version)
     functions = inlinable(source.functions, opsets)
 
-    def bind(nodes: Iterable[NodeProto], callers: tuple[FunctionKey, ...]) -> None:
+    def bind(nodes: Iterable[NodeProto]) -> None:
         """Give each call a function of its own with the attributes filled in: onnx's inliner ignores their defaults."""
         for call in list(nested_node_protos(nodes)):
             if (key := callee_key(call)) not in functions:
                 continue
-            if key in callers:
-                raise UsageError(f"cannot change the opset, as the function '{call.op_type}' calls itself")
             function = functions[key]
             _require_same_ops(function, opsets, functions)
             call.overload = str(len(model.functions))
@@ -44,9 +42,9 @@ def inlined(source: ModelProto) -> ModelProto:
                 value_info=function.value_info,
             )
             del call.attribute[:]
-            bind(bound.node, (*callers, key))
+            bind(bound.node)
 
-    bind(model.graph.node, ())
+    bind(model.graph.node)
     try:
         return inline_local_functions(model)
     except Exception as error:  # the C++ side raises several unrelated types

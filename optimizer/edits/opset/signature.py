@@ -6,6 +6,7 @@ from onnx import TensorProto, TypeProto, defs
 
 from optimizer.edits.opset.draft import Draft, known_dtype
 from optimizer.graph import Refusal, Value, require
+from optimizer.graph.schemas import allowed_types, tensor_type
 from optimizer.graph.tensor import dtype_name, onnx_dtype
 
 Formal = defs.OpSchema.FormalParameter
@@ -41,11 +42,12 @@ def check_types(draft: Draft, old: defs.OpSchema | None, new: defs.OpSchema) -> 
             if not name:
                 continue
             formal, kind = _formal(formals, index), _type_of(draft, name)
+            allowed = allowed_types(new, formal.type_str)
             if kind is None:
-                was_wider = not old_formals or not _formal(old_formals, index).types <= formal.types
-                if was_wider and name in draft.values:
+                before = allowed_types(old, _formal(old_formals, index).type_str) if old and old_formals else None
+                if (before is None or before - allowed) and name in draft.values:
                     unknown.append((draft.values[name], formal))
-            elif kind not in formal.types:
+            elif kind not in allowed:
                 raise Refusal(f"it does not {verb} {_readable(kind)} there")
             elif formal.is_homogeneous and (first := bound.setdefault(formal.type_str, (name, kind)))[1] != kind:
                 raise Refusal(
@@ -68,10 +70,6 @@ def _type_of(draft: Draft, name: str) -> str | None:
     if (value := draft.values.get(name)) is None:
         return None
     return tensor_type(value.dtype) if value.container is None else _container_type(value.container)
-
-
-def tensor_type(dtype: int) -> str | None:
-    return f"tensor({TensorProto.DataType.Name(dtype).lower()})" if dtype else None
 
 
 def _container_type(proto: TypeProto) -> str | None:

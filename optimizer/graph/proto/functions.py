@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from optimizer.graph.order import reachable
+from optimizer.errors import ModelError
+from optimizer.graph.order import CycleError, in_dependency_order, reachable
 from optimizer.graph.proto.read import nested_node_protos, subgraph_protos
 from optimizer.graph.schemas import is_standard, plain_domain, revision
 
@@ -40,6 +41,15 @@ def called_functions(nodes: Iterable[NodeProto], functions: Mapping[FunctionKey,
             found[key] = functions[key]
             pending += nested_protos(functions[key])
     return list(found.values())
+
+
+def callees_first(functions: Mapping[FunctionKey, FunctionProto]) -> dict[FunctionKey, list[FunctionKey]]:
+    """The calls in each function, which comes after all that it calls."""
+    calls = {key: [*filter(functions.get, map(callee_key, nested_protos(each)))] for key, each in functions.items()}
+    try:
+        return {key: calls[key] for key in in_dependency_order(calls, calls.__getitem__)}
+    except CycleError as cycle:
+        raise ModelError(f"the function '{cycle.args[0][1]}' calls itself, and ONNX allows no recursion") from None
 
 
 def functions_with(

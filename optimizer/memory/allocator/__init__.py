@@ -64,10 +64,12 @@ def find_overlap(buffers: Sequence[Buffer], offsets: Sequence[int]) -> tuple[int
     by_offset = sorted(range(len(buffers)), key=offsets.__getitem__)
     rank_of = {index: rank for rank, index in enumerate(by_offset)}
     live = bytearray(len(buffers))
-    for ends, index in _events(buffers):
+    occupying = [(index, each) for index, each in enumerate(buffers) if each.size > 0 and each.start < each.end]
+    events = [event for index, each in occupying for event in ((each.start, True, index), (each.end, False, index))]
+    for _, starts, index in sorted(events):  # at one moment, ends come before starts
         rank = rank_of[index]
-        live[rank] = not ends
-        if ends:
+        live[rank] = starts
+        if not starts:
             continue
         # The buffers that were already live are disjoint, so only the nearest one on each side can collide.
         for below, above in (live.rfind(1, 0, rank), rank), (rank, live.find(1, rank + 1)):
@@ -75,12 +77,3 @@ def find_overlap(buffers: Sequence[Buffer], offsets: Sequence[int]) -> tuple[int
             if below >= 0 and above >= 0 and offsets[lower] + buffers[lower].size > offsets[upper]:
                 return min(lower, upper), max(lower, upper)
     return None
-
-
-def _events(buffers: Sequence[Buffer]) -> list[tuple[bool, int]]:
-    """List (ends, index) in time order, ends before starts, for the buffers that occupy any memory."""
-    events: list[tuple[int, bool, int]] = []
-    for index, (start, end, size) in enumerate(buffers):
-        if size > 0 and start < end:
-            events += (start, True, index), (end, False, index)
-    return [(not starts, index) for _, starts, index in sorted(events)]

@@ -35,7 +35,6 @@ _SIGNS: dict[str, type[errors.RunError]] = {
     "INVALID_GRAPH": errors.InvalidGraphError,
 }
 _SIGNS_OF_A_LACK = ("NOT_IMPLEMENTED", "not supported", "Unsupported model IR", "is till opset", "xternal")
-_SIGNS_OF_A_FAULT = ("bound to different types", "recursive")
 
 
 class OnnxRuntime:
@@ -102,7 +101,7 @@ class OnnxRuntime:
         typed.op = next(reversed(re.findall(r"while running (\S+) node", text)), None)
         if is_too_old or any(sign in message for sign in _SIGNS_OF_A_LACK):
             typed.blame = "runtime"
-        elif any(sign in message for sign in _SIGNS_OF_A_FAULT):
+        elif "bound to different types" in message:
             typed.blame = "model"
         return typed
 

@@ -82,17 +82,17 @@ class Seeds:
         """Changes the nodes. Returns the copies of functions that they now call, and each draw's seed in order."""
         copies: dict[FunctionKey, FunctionProto] = {}
         draws = []
-        pending = [(proto, seed, frozenset[FunctionKey]()) for proto, seed in reversed(seeded)]
+        pending = seeded[::-1]
         while pending:
-            proto, seed, callers = pending.pop()
+            proto, seed = pending.pop()
             if (key := callee_key(proto)) not in functions:
                 draws.append(seed)
                 _give_seed(proto, self._aliases.get(seed, seed))
-            elif key not in callers:  # a function that calls itself is refused when it is loaded
+            else:
                 copy = deepcopy(functions[key])
                 copy.name = proto.op_type = f"{copy.name}_{seed}"
                 copies[function_key(copy)] = copy
-                pending += reversed([(*each, callers | {key}) for each in _seeded(copy.node, seed, functions)])
+                pending += reversed(list(_seeded(copy.node, seed, functions)))
         return list(copies.values()), draws
 
     def _draws_in(self, proto: NodeProto) -> bool:

@@ -62,7 +62,6 @@ def test_another_opset_in_which_the_op_differs():
 @pytest.mark.parametrize(
     ("call", "function", "reason"),
     [
-        ("f.F(x)", "F (a) => (b) { b = f.F(a) }", "calls itself"),
         ("f.F(x, x)", "F (a) => (b) { b = Neg(a) }", "more inputs"),
         ("f.F(x)", "F (a) => (b) { b = Neg(missing) }", "not valid"),
         ("f.F(x)", "F (a) => (b) { b = other.Op(a) }", "imports no opset"),
