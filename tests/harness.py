@@ -5,9 +5,8 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
+import onnx
 import onnxruntime
-
-NEWEST_OPSET = 28
 
 
 def run(model, feeds):
@@ -33,3 +32,15 @@ def arrays(**shapes):
     """Random float32 inputs of these shapes."""
     rng = np.random.default_rng(0)
     return {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()}
+
+
+def _loads(opset):
+    text = f'<ir_version: 10, opset_import: ["": {opset}]> g (float x) => (float y) {{ y = Neg(x) }}'
+    try:
+        return bool(open_session(onnx.parser.parse_model(text)))
+    except onnxruntime.capi.onnxruntime_pybind11_state.Fail:
+        return False
+
+
+NEWEST_OPSET = next(filter(_loads, range(onnx.defs.onnx_opset_version(), 0, -1)))
+"""That both onnx and onnxruntime know."""
