@@ -17,7 +17,7 @@ from optimizer.graph.proto.write import Skeleton, model_to_skeleton
 from optimizer.io.load import Loaded, ModelSource, build_model, load
 from optimizer.io.staging import Staging
 from optimizer.io.write import ModelStaging, stored_size
-from optimizer.ops.registry import LOAD_FAILURES
+from optimizer.ops.registry import PLUGIN_FAULTS
 from optimizer.pipeline import Pipeline, build_pipeline, load_target, make_step
 from optimizer.prepare import build_checked, check_shapes, edit_interface, with_declared_state
 from optimizer.result import Result, load_any
@@ -103,7 +103,7 @@ class Job:
                 pipeline.run(rewriter)
                 fitting = None if lossy else self._fit_memory(rewriter)
         except MismatchError:  # rules may rely on the model being valid
-            (verifier or self._new_verifier(reference, build_model(reference))).refuse_invalid()
+            (verifier or self._new_verifier(reference, build_model(reference))).baseline.refuse_invalid()
             raise
         if lossy:
             reference, edited = self._run_lossy(lossy, rewriter, verifier), edited or bool(report["rewrites"])
@@ -165,7 +165,7 @@ class Job:
             return None
         verifier = self._new_verifier(reference, model)
         # Checking each rewrite on its own would vouch for a model that can never run.
-        if (contradiction := find_contradiction(model)) and verifier.feeds() is None:
+        if (contradiction := find_contradiction(model)) and verifier.baseline.first_run() is None:
             raise ModelError(f"the model is invalid: {contradiction}")
         return verifier
 
@@ -191,7 +191,7 @@ class Job:
             self._report["hints"] = [*dict.fromkeys(note for step in steps for note in step.notes), *facts.hints(steps)]
             self._report["warnings"] = [
                 *warnings,
-                *LOAD_FAILURES,
+                *PLUGIN_FAULTS,
                 *(x for each in self._rewriters for x in each.faults),
             ]
 
@@ -279,10 +279,8 @@ def _obstacle_to_rewriting(model: Model) -> str | None:
 def execute_plan(plan: Plan, model: Model, verifier: Verifier, runtime: Runtime) -> None:
     from optimizer.verify.plans.execute import verify_plan
 
-    feeds = verifier.feeds()
-    if feeds is None:
-        verifier.refuse_invalid()
-        raise InconclusiveError(
-            f"the memory plan cannot be executed: {verifier.obstacle()}. --no-verify accepts the static check alone"
-        )
-    verify_plan(model, plan, feeds, runtime)
+    if (run := verifier.baseline.first_run()) is None:
+        verifier.baseline.refuse_invalid()
+        problem = f"the memory plan cannot be executed: {verifier.baseline.obstacle('the model')}"
+        raise InconclusiveError(f"{problem}. --no-verify accepts the static check alone")
+    verify_plan(model, plan, run.probe.feeds, runtime)

@@ -75,6 +75,12 @@ class SampleFlow:
         """For each output, the axis that holds its samples, if no node at all is a suspect."""
         return [None if self._suspects else self._axis.get(value) for value in self._graph.outputs]
 
+    def axis_of(self, value: Value) -> int | None:
+        return self._axis.get(value)
+
+    def depends_on_batch(self, value: Value) -> bool:
+        return value in self._axis or value in self._counts
+
     def frontier(self, output: str) -> list[Value]:
         """The results of the last suspects. If the samples are apart in these, they are in the output."""
         values = {self._outputs[output]: None}

@@ -215,10 +215,10 @@ class Prober:
 
     def _batch_axes(self) -> dict[str, int]:
         steers = any(_is_switch(each) or each.dtype == TensorProto.BOOL for each in self._inputs)
-        dims = [(each.name, axis, dim) for each in self._inputs for axis, dim in enumerate(each.shape or ())]
-        places = [(name, axis) for name, axis, dim in dims if not isinstance(dim, int)]
-        is_more = steers or self.has_thresholds or self._search.has_lengths or len(dict(places)) < len(places)
-        return {} if is_more else dict(places)
+        if steers or self.has_thresholds or self._search.has_lengths or len(self.axes.members) > 1:
+            return {}
+        shapes = {each.name: each.shape or () for each in self._inputs}
+        return {name: at for name, shape in shapes.items() for at, dim in enumerate(shape) if not isinstance(dim, int)}
 
     def _affordable(self, probe: Probe) -> int:
         return CHEAP_WORK // (self._search.work(probe.sizes) + 1)

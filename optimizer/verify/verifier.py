@@ -6,7 +6,6 @@ from typing import Self
 from optimizer.graph import Model
 from optimizer.graph.proto.declarations import is_disproved
 from optimizer.graph.proto.write import Skeleton
-from optimizer.inputs.datasets import Feeds
 from optimizer.rewrite.driver import Rewrite
 from optimizer.runtime.errors import CrashError, HangError, brief
 from optimizer.verify.interface import interface_changes, new_violation
@@ -33,32 +32,20 @@ class Verifier:
         self._reference = reference.copy()
         self._model = model
         self._progress = progress or (lambda _: None)
-        self._baseline = Baseline(self._reference, model, settings)
+        self.baseline = Baseline(self._reference, model, settings)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._baseline.close()
-
-    def feeds(self) -> Feeds | None:
-        """Inputs on which the original ran."""
-        run = self._baseline.first_run()
-        return run.probe.feeds if run else None
-
-    def obstacle(self) -> str:
-        """Why there are no `feeds`, and what would help."""
-        return self._baseline.obstacle("the model")
-
-    def refuse_invalid(self) -> None:
-        self._baseline.refuse_invalid()
+        self.baseline.close()
 
     def check(self, result: Skeleton, model: Model, log: Sequence[Rewrite]) -> Verification:
         """`model` is the IR that `result` was written from, and `log` says how it got there."""
-        return self._check(result, model, log).note_ignored(self._baseline.prober.ignored)
+        return self._check(result, model, log).note_ignored(self.baseline.prober.ignored)
 
     def _check(self, result: Skeleton, model: Model, log: Sequence[Rewrite]) -> Verification:
-        baseline, report = self._baseline, Verification()
+        baseline, report = self.baseline, Verification()
         is_converted = model is not self._model
         outputs = zip(model.graph.output_infos, model.graph.outputs, strict=True)
         corrected = {info.name for info, value in outputs if is_disproved(info, value)}
@@ -70,14 +57,17 @@ class Verifier:
             return self._pass_identical(report)
         from concurrent.futures import ThreadPoolExecutor
 
-        from optimizer.verify.batching import are_batched_alike
         from optimizer.verify.rewrite_check import RewriteCheck
 
         violation = new_violation(self._reference.proto, result.proto)
         with ThreadPoolExecutor(1) as aside:
             check = RewriteCheck(baseline, self._reference, model, log, is_converted, report, self._progress, aside)
-            axes = baseline.prober.costly_batch
-            is_batch_proven = bool(axes) and are_batched_alike(self._reference, result, axes)
+            is_batch_proven = False
+            if batch := baseline.prober.costly_batch:
+                from optimizer.verify.batching import stacking_axes
+
+                axes = stacking_axes(result, batch)
+                is_batch_proven = axes is not None and axes == stacking_axes(self._reference, batch)
             baseline.refuse_invalid()  # the first to wait for the child
             baseline.wait()
             if baseline.is_fatal or not baseline.probes:
@@ -91,7 +81,7 @@ class Verifier:
 
     def _pass_identical(self, report: Verification) -> Verification:
         """Nothing can differ, but exit 0 also says that the file works."""
-        baseline, message = self._baseline, "the result is identical to the original"
+        baseline, message = self.baseline, "the result is identical to the original"
         if run := baseline.first_run():
             baseline.record([Rerun(run, dict.fromkeys(run.outputs, Difference()))], report)
             return report.conclude("passed", message)

@@ -132,7 +132,7 @@ class BatchCheck:
         return _BatchRun(model, size, run.probe, groups, run.outputs, parts)
 
     def _judge(self, batch_run: _BatchRun) -> None:
-        """Settle the outputs that this batch_run shows to be right, and refuse if it shows one to be wrong."""
+        """Settle the outputs that this run shows to be right, and refuse if it shows one to be wrong."""
         for output in self._outputs:
             difference = self._measure(batch_run, output)
             is_shown = difference.agrees and self._is_distinct(batch_run, output)

@@ -15,8 +15,8 @@ def found(model, custom_op_libraries=(), **inputs):
     skeleton = load(parse(model) if isinstance(model, str) else model).skeleton
     settings = VerifySettings(InputSettings(**inputs), custom_op_libraries=custom_op_libraries)
     with Verifier(skeleton, build_model(skeleton), settings) as verifier:
-        verifier._baseline.wait()
-        return [run.probe.feeds for run in verifier._baseline.runs]
+        verifier.baseline.wait()
+        return [run.probe.feeds for run in verifier.baseline.runs]
 
 
 def test_floats_are_signed_and_sizes_differ_between_dimensions_and_runs():
