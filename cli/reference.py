@@ -29,7 +29,7 @@ def show_passes() -> None:
 
 def show_pass(name: str) -> None:
     found = find_pass(name)
-    show(f"{found.name}: {found.summary}", "")
+    show(f"{found.name}{' (lossy)' * found.lossy}: {found.summary}", "")
     notes = {"Runs": runs_in(found), "Helps": found.helps, "Origin": found.origin, "Differences": found.differences}
     for label, note in notes.items():
         if note:

@@ -51,8 +51,7 @@ class Result:
 
     def _intact_content(self) -> tuple[Skeleton, Loaded]:
         try:
-            for file in {blob.source for blob in self._skeleton.blobs.blobs if isinstance(blob.source, SourceFile)}:
-                file.check_unchanged()
+            self._skeleton.blobs.check_unchanged()
         except ModelError as error:
             if copy := self._intact_copy():
                 return copy

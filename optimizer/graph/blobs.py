@@ -81,6 +81,10 @@ class BlobTable:
     def copy(self) -> BlobTable:
         return BlobTable(list(self.blobs))
 
+    def check_unchanged(self) -> None:
+        for file in {blob.source for blob in self.blobs if isinstance(blob.source, SourceFile)}:
+            file.check_unchanged()
+
     def make_stub(self, header: TensorProto, blob: Blob) -> None:
         del header.external_data[:]
         header.external_data.add(key="location", value=f"{self.PREFIX}{len(self.blobs)}")

@@ -56,13 +56,9 @@ class Loaded:
         try:
             yield
         except OptError:
-            self.check_unchanged()
+            self.skeleton.blobs.check_unchanged()
             raise
-        self.check_unchanged()
-
-    def check_unchanged(self) -> None:
-        for file in self.files:
-            file.check_unchanged()
+        self.skeleton.blobs.check_unchanged()
 
 
 def load(source: ModelSource) -> Loaded:

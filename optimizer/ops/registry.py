@@ -52,7 +52,7 @@ class _Table(dict[str, Op]):
 
 OPS = _Table()
 """By `Node.op`. An op without an entry gets one that knows nothing."""
-LOAD_FAILURES: list[str] = []
+PLUGIN_FAULTS: dict[str, None] = {}
 
 
 def register(names: str | Iterable[str], entry: Op) -> None:
@@ -102,4 +102,4 @@ def _load_families() -> None:
         try:
             entry.load()
         except Exception as error:  # one broken plugin must not take the others with it
-            LOAD_FAILURES.append(f"the ops of '{entry.value}' could not be loaded: {error}")
+            PLUGIN_FAULTS[f"the ops of '{entry.value}' could not be loaded: {error}"] = None

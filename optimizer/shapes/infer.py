@@ -11,7 +11,7 @@ from optimizer.graph.ir import Demands, Graph, Model, Node, Value
 from optimizer.ops.elements import INTEGER_RANGES, MAX_ELEMENTS
 from optimizer.ops.equalities import narrowed
 from optimizer.ops.features import is_reviewed
-from optimizer.ops.registry import OPS, ShapeRule
+from optimizer.ops.registry import OPS, PLUGIN_FAULTS, ShapeRule
 from optimizer.shapes.calls import infer_call
 from optimizer.shapes.control import forget, infer_if, infer_loop, infer_other, infer_scan, restoring_facts
 from optimizer.shapes.declared import ask_onnx, declared_outputs, input_facts
@@ -107,12 +107,13 @@ def infer_node(node: Node) -> list[Value]:
     if node.op == "Constant" and node.outputs and node.output.const is not None:
         return []
     try:
-        proposed = propose(node)
+        return [value for value, facts in zip(node.outputs, propose(node), strict=False) if learn(value, facts)]
     except MemoryError:
         raise
-    except Exception:  # an invalid node can trip a rule in any way, and then nothing is known of it
+    except Exception as error:  # an invalid node can trip a rule in any way, and then nothing is known of it
+        if (rule := OPS[node.op].shape) and not getattr(rule, "__module__", "").startswith("optimizer."):
+            PLUGIN_FAULTS[f"the entry of the op '{node.op}' failed: {type(error).__name__}: {error}"] = None
         return []
-    return [value for value, facts in zip(node.outputs, proposed, strict=False) if learn(value, facts)]
 
 
 def propose(node: Node) -> list[Facts]:

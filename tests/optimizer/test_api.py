@@ -126,6 +126,14 @@ def test_bytes_that_are_no_model(content, cause):
         optimize(content)
 
 
+def test_a_result_that_holds_its_weights_is_a_model_without_its_source(tmp_path):
+    model = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    onnx.save(model, source := tmp_path / "m.onnx")
+    result = optimize(source)
+    source.unlink()
+    assert compare(model, result) and optimize(result).to_proto() == model
+
+
 def test_a_pickled_result_opens_in_another_process_without_its_files(tmp_path):
     onnx.save(CHAIN, tmp_path / "m.onnx")
     result = optimize(tmp_path / "m.onnx", plan=True)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from optimizer.graph import Node, Shape, Value, require
 from optimizer.graph.operands import known_shape
 from optimizer.ops.cuts import Cut
-from optimizer.ops.registry import Op, register
+from optimizer.ops.registry import OPS, Op, register
 
 
 def add(names: str, entry: Op) -> None:
-    register([f"com.microsoft::{name}" for name in names.split()], entry._replace(is_deterministic=True))
+    ops = [f"com.microsoft::{name}" for name in names.split()]
+    register([op for op in ops if op not in OPS], entry._replace(is_deterministic=True))  # a user's own entry stays
 
 
 def type_of(index: int) -> Callable[[Node], int]:

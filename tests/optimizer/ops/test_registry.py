@@ -7,6 +7,7 @@ import pytest
 from optimizer import inspect, optimize, plan
 from optimizer.graph.operands import fixed_shape, known_shape
 from optimizer.ops import Op, like, register, registry
+from optimizer.ops.microsoft.entries import add
 from optimizer.testing import parse
 
 
@@ -17,6 +18,7 @@ def own_table():
     yield
     registry.OPS.clear()
     registry.OPS.update(known)
+    registry.PLUGIN_FAULTS.clear()
 
 
 def model(body, shape="4,8", **weights):
@@ -68,15 +70,25 @@ def test_an_entry_that_raises_knows_nothing():
     assert facts["macs"] is None and facts["peak_activation_bytes"] is None
 
 
+@pytest.mark.parametrize("shape", [lambda node: 1 / 0, lambda node: [4, 16]])
+def test_a_faulty_entry_is_named(shape):
+    register("acme::Dense", Op(shape))
+    [warning] = optimize(DENSE, verify=False).report["warnings"]
+    assert warning.startswith("the entry of the op 'acme::Dense' failed")
+
+
+def test_an_entry_of_ones_own_wins_over_a_built_in_one_that_is_loaded_later():
+    register("com.microsoft::Gelu", own := Op(macs=lambda node: 5))
+    add("Gelu", like("Relu"))
+    assert registry.OPS["com.microsoft::Gelu"] is own
+
+
 def test_entry_points_are_loaded_when_an_unknown_op_is_met(tmp_path, monkeypatch):
     (tmp_path / "acme_ops.py").write_text("from optimizer.ops import *\nregister('acme::Fresh', like('Relu'))")
     monkeypatch.syspath_prepend(tmp_path)
     plugins = [EntryPoint(name, name, registry.GROUP) for name in ("absent_ops", "acme_ops")]
     monkeypatch.setattr(registry, "entry_points", lambda group: plugins)
     registry._load_families.cache_clear()
-    try:
-        report = optimize(model("a = acme.Fresh(x) y = Neg(a)"), verify=False).report
-    finally:
-        registry.LOAD_FAILURES.clear()
+    report = optimize(model("a = acme.Fresh(x) y = Neg(a)"), verify=False).report
     assert report["after"]["peak_activation_bytes"] is not None
     assert report["warnings"] == ["the ops of 'absent_ops' could not be loaded: No module named 'absent_ops'"]
