@@ -14,9 +14,10 @@ def in_dependency_order(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -
     """The roots and all that they need, depth first, each after what it needs."""
     placed: dict[T, None] = {}
     for root in roots:
-        if root in placed:
+        if root in placed or not (missing := [item for item in needs(root) if item not in placed]):
+            placed[root] = None  # most orders are right already
             continue
-        path = {root: iter(needs(root))}
+        path = {root: iter(missing)}
         while path:
             for item in next(reversed(path.values())):
                 if item in path:
