@@ -27,15 +27,16 @@ def stacking_axes(skeleton: Skeleton, batch: Mapping[str, int]) -> list[int | No
     """
     models = (build_model(with_sizes(skeleton, dict.fromkeys(batch.items(), size))) for size in (MARKED_SIZE, 2, 1))
     flow = SampleFlow(many := next(models), batch, 1)
-    affected = (node for node in many.graph.nodes if any(map(flow.depends_on_batch, node.reads())))
+    affected = [node for node in many.graph.nodes if any(map(flow.depends_on_batch, node.reads()))]
     if None in (axes := flow.stacking_axes()) or not all(_takes_any_batch(node, flow) for node in affected):
         return None
     two, one = models
     declared = {info.name: info for info in (*skeleton.proto.graph.value_info, *skeleton.proto.graph.output)}
+    results = {value for node in affected for value in node.outputs}
     for marked, double, single in zip(many.graph.values(), two.graph.values(), one.graph.values(), strict=True):
-        if marked.static_shape is None or (marked.name in declared and is_disproved(declared[marked.name], double)):
+        if marked.name in declared and is_disproved(declared[marked.name], double):
             return None
-        if not (_is_scaled(marked, double, 2) and _is_scaled(marked, single, 1)):
+        if marked in results and not (_is_scaled(marked, double, 2) and _is_scaled(marked, single, 1)):
             return None
     return None if find_contradiction(two) else axes
 
@@ -52,7 +53,7 @@ def _takes_any_batch(node: Node, flow: SampleFlow) -> bool:
 
 def _is_scaled(marked: Value, value: Value, size: int) -> bool:
     """Whether all that is known of a value at this batch size follows from that at the marked one, in proportion."""
-    return [value.shape, value.data] == [
+    return marked.static_shape is not None and [value.shape, value.data] == [
         facts and tuple(n // MARKED_SIZE * size if isinstance(n, int) and n % MARKED_SIZE == 0 else n for n in facts)
         for facts in (marked.shape, marked.data)
     ]

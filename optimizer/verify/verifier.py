@@ -62,12 +62,7 @@ class Verifier:
         violation = new_violation(self._reference.proto, result.proto)
         with ThreadPoolExecutor(1) as aside:
             check = RewriteCheck(baseline, self._reference, model, log, is_converted, report, self._progress, aside)
-            is_batch_proven = False
-            if batch := baseline.prober.costly_batch:
-                from optimizer.verify.batching import stacking_axes
-
-                axes = stacking_axes(result, batch)
-                is_batch_proven = axes is not None and axes == stacking_axes(self._reference, batch)
+            is_batch_proven = baseline.stacks_alike(result)
             baseline.refuse_invalid()  # the first to wait for the child
             baseline.wait()
             if baseline.is_fatal or not baseline.probes:

@@ -45,6 +45,8 @@ class Baseline:
         self.search = RunSearch(
             self._session, self.prober, settings.timeout, self.seeds.are_needed, self._has_answered.set
         )
+        self._stacking = self._stacking_axes(original)
+        self.search.may_put_off_batch = self._stacking is not None
         self._outputs = [info.name for info in original.proto.graph.output]
         self._raised: BaseException | None = None
         self.runtime.start()
@@ -96,6 +98,17 @@ class Baseline:
     def probes(self) -> list[Probe]:
         """The inputs on which the original ran as far as it has to. Without any, nothing can be verified."""
         return [run.probe for run in self.runs] or self.partial
+
+    def stacks_alike(self, other: Skeleton) -> bool:
+        """Whether both models are proven to compute a batch sample by sample, so that no run on one is needed."""
+        return self._stacking is not None and self._stacking == self._stacking_axes(other)
+
+    def _stacking_axes(self, model: Skeleton) -> list[int | None] | None:
+        if not self.prober.costly_batch:
+            return None
+        from optimizer.verify.batching import stacking_axes
+
+        return stacking_axes(model, self.prober.costly_batch)
 
     def informative_outputs(self, reruns: list[Rerun]) -> list[str]:
         runs = [rerun.run for rerun in reruns]

@@ -45,8 +45,8 @@ class RunSearch:
         self.error: RunError | None = None
         """Why there are none."""
         self.one_is_enough = False
-        self.owes_batch = False
-        """Whether the run on a batch was put off, since a proof may make it needless."""
+        self.may_put_off_batch = self.owes_batch = False
+        """The run on a second batch size can wait where a proof may make it needless."""
         self._session = session
         self._is_piecewise = isinstance(session, Piecewise)
         self._prober = prober
@@ -123,7 +123,7 @@ class RunSearch:
     def _take_turns(self) -> None:
         for turn, style in self._prober.turns():
             has_single_sample = bool(self.runs) and set(self.runs[0].probe.sizes.values()) == {1}
-            self.owes_batch = has_single_sample and bool(self._prober.costly_batch) and not self._is_piecewise
+            self.owes_batch = has_single_sample and self.may_put_off_batch
             if not (self.runs and self.one_is_enough) and not self.owes_batch:
                 self._take_turn(turn, style)
 
