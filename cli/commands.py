@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from optimizer.errors import LimitError, OptError
+from optimizer.runtime import launch
 
 from . import options
 from .terminal import progress, show, show_error, show_verbatim
@@ -28,9 +29,7 @@ def compare(
 
     Exits 0 if they do, 1 if they differ, and 3 if that could not be established.
     """
-    from optimizer.runtime.launch import prestart
-
-    prestart()
+    launch.prestart()
     from optimizer import api
 
     from .paths import command_inputs
@@ -93,9 +92,7 @@ def inspect(model: str, strict: bool, as_json: bool, **settings: Any) -> None:
 def plan(model: str, output: str | None, explain: bool, quiet: bool, **settings: Any) -> None:
     """Write the static memory plan of a model as it is, after executing it against onnxruntime."""
     if settings["verify"]:
-        from optimizer.runtime.launch import prestart
-
-        prestart()
+        launch.prestart()
     from optimizer.api import plan_with_facts
     from optimizer.settings import Settings
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from optimizer.errors import OptError, UsageError, unknown_name
+from optimizer.runtime import launch
 
 from . import options
 from .terminal import progress, show, show_error
@@ -80,9 +81,7 @@ def optimize(
     if check:
         settings |= {"verify": False, "plan": None}
     if settings["verify"]:
-        from optimizer.runtime.launch import prestart
-
-        prestart()
+        launch.prestart()
     from optimizer.report import blank_report, failed
 
     from .paths import command_inputs, plan_outputs

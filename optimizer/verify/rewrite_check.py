@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from optimizer.graph import Model
@@ -80,6 +80,10 @@ class RewriteCheck:
         baseline = self._baseline
         baseline.search.reach([node for rewrite in self._log for node in rewrite.added if node.alive])
         baseline.forgo_empty_attention(self._model)
+        informative = baseline.informative_outputs(baseline.runs)
+        hidden = self._aside.submit(self._blind_claims, informative)
+        gap_in_the_log = cache(partial(self._gap_in_the_log, result))
+        ahead = self._aside.submit(lambda: hidden.result() and gap_in_the_log())  # it is sure to be needed then
         reruns = baseline.try_model(baseline.seeds.stamped(result, self._model.graph.walk()))
         baseline.record(reruns, self._report)
         if reruns and isinstance(reruns[-1].error, HangError | KilledError):
@@ -87,10 +91,7 @@ class RewriteCheck:
         # A tolerance that the user widens decides about the outputs alone. All else goes as it would without it.
         failing = [rerun.unloosened for rerun in reruns if not rerun.unloosened.agrees]
         everything = range(len(self._claims))
-        informative = baseline.informative_outputs(reruns)
-        blind = list(everything) if failing or not (reruns and baseline.loads) else self._blind_claims(informative)
-        is_settled = bool(reruns) and not failing and not blind and len(informative) == len(self._outputs)
-        tracing = None if is_settled else self._aside.submit(self._gap_in_the_log, result, bool(failing) or not reruns)
+        blind = list(everything) if failing or not (reruns and baseline.loads) else hidden.result()
         mismatch = None
         if failing:
             mismatch = self._local.check(everything, failing[-1].run.probe, strict=True)
@@ -104,7 +105,9 @@ class RewriteCheck:
         if violation:
             return self._reject_invalid(violation)
         self._count_coverage(blind)
-        if tracing and (gap := tracing.result() or self._gap_in_the_conversion(reruns)):
+        is_settled = bool(reruns) and not failing and not blind and len(informative) == len(self._outputs)
+        ahead.result()
+        if not is_settled and (gap := gap_in_the_log() or self._gap_beside_the_log(result, reruns, bool(failing))):
             if failing:
                 return self._fail(f"the result {failing[0]}, and {gap}", failing[0].run.probe)
             return self._give_up(gap)
@@ -152,23 +155,20 @@ class RewriteCheck:
             for number, index in uncovered.items()
         ]
 
-    def _gap_in_the_log(self, result: Skeleton, is_unconfirmed: bool) -> str | None:
+    def _gap_in_the_log(self, result: Skeleton) -> str | None:
         """Checking rewrites one by one speaks for the file only if the log leads from the original to that file."""
         model, reference = self._model, self._reference
         if not same_model(model_from_proto(*result), as_it_is, model, self._history.after(len(self._log))):
             return "it holds a change that no rewrite accounts for"
-        functions = [function.SerializeToString(deterministic=True) for function in result.proto.functions]
-        known = {function.SerializeToString(deterministic=True) for function in reference.proto.functions}
-        if self._is_converted:
-            return None
-        if is_unconfirmed and not known.issuperset(functions):
-            return "one of its functions was changed"
-        is_intact = same_model(model_from_proto(*reference), as_it_is, model, as_it_was)
+        is_intact = self._is_converted or same_model(model_from_proto(*reference), as_it_is, model, as_it_was)
         return None if is_intact else "a pass changed the graph in place instead of proposing a patch"
 
-    def _gap_in_the_conversion(self, reruns: list[Rerun]) -> str | None:
+    def _gap_beside_the_log(self, result: Skeleton, reruns: list[Rerun], differs: bool) -> str | None:
+        """No rewrite records a change to a function, or to the opset."""
         if not self._is_converted:
-            return None
+            sides = result.proto.functions, self._reference.proto.functions
+            new, old = ({each.SerializeToString(deterministic=True) for each in side} for side in sides)
+            return "one of its functions was changed" if (differs or not reruns) and new - old else None
         if not reruns:
             return "the conversion to another opset can only be checked by running the model"
         if all(is_all_nan(output) for rerun in reruns for output in rerun.run.outputs.values()):

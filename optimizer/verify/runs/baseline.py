@@ -45,11 +45,11 @@ class Baseline:
         self.search = RunSearch(
             self._session, self.prober, settings.timeout, self.seeds.are_needed, self._has_answered.set
         )
+        self.runtime.start()
         self._stacking = self._stacking_axes(original)
         self.search.may_put_off_batch = self._stacking is not None
         self._outputs = [info.name for info in original.proto.graph.output]
         self._raised: BaseException | None = None
-        self.runtime.start()
         threading.Thread(target=self._work, daemon=True).start()
 
     def wait(self) -> None:
@@ -110,8 +110,7 @@ class Baseline:
 
         return stacking_axes(model, self.prober.costly_batch)
 
-    def informative_outputs(self, reruns: list[Rerun]) -> list[str]:
-        runs = [rerun.run for rerun in reruns]
+    def informative_outputs(self, runs: list[Run]) -> list[str]:
         return [name for name in self._outputs if any(is_informative(run.outputs[name]) for run in runs)]
 
     def refuse_invalid(self) -> None:
@@ -201,7 +200,7 @@ class Baseline:
             {name: list(fed.shape) for name, fed in rerun.run.probe.feeds.items() if isinstance(fed, np.ndarray)}
             for rerun in finished
         ]
-        informative = self.informative_outputs(finished)
+        informative = self.informative_outputs([rerun.run for rerun in finished])
         for name in self._outputs if finished else ():
             differences = [rerun.differences[name] for rerun in finished]
             leading = worst(differences)
