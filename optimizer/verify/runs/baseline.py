@@ -45,12 +45,13 @@ class Baseline:
         self.search = RunSearch(
             self._session, self.prober, settings.timeout, self.seeds.are_needed, self._has_answered.set
         )
-        self.runtime.start()
-        self._stacking = self._stacking_axes(original)
-        self.search.may_put_off_batch = self._stacking is not None
         self._outputs = [info.name for info in original.proto.graph.output]
         self._raised: BaseException | None = None
-        threading.Thread(target=self._work, daemon=True).start()
+        self.runtime.start()
+        with self.search.deciding:
+            threading.Thread(target=self._work, daemon=True).start()
+            self._stacking = self._stacking_axes(original)
+            self.search.may_put_off_batch = self._stacking is not None
 
     def wait(self) -> None:
         self._has_finished.wait()

@@ -1,6 +1,7 @@
 """Finding inputs on which a model runs."""
 
 import itertools
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -46,7 +47,8 @@ class RunSearch:
         """Why there are none."""
         self.one_is_enough = False
         self.may_put_off_batch = self.owes_batch = False
-        """The run on a second batch size can wait where a proof may make it needless."""
+        self.deciding = threading.Lock()
+        """Held while another thread works out whether the run on a second batch size may be put off."""
         self._session = session
         self._is_piecewise = isinstance(session, Piecewise)
         self._prober = prober
@@ -122,8 +124,9 @@ class RunSearch:
 
     def _take_turns(self) -> None:
         for turn, style in self._prober.turns():
-            has_single_sample = bool(self.runs) and set(self.runs[0].probe.sizes.values()) == {1}
-            self.owes_batch = has_single_sample and self.may_put_off_batch
+            if self.runs and set(self.runs[0].probe.sizes.values()) == {1}:
+                with self.deciding:
+                    self.owes_batch = self.may_put_off_batch
             if not (self.runs and self.one_is_enough) and not self.owes_batch:
                 self._take_turn(turn, style)
 
