@@ -13,11 +13,13 @@ from optimizer import report as facts
 from optimizer.collisions import inputs_of, refuse_collisions
 from optimizer.errors import VERDICT_ERRORS, InconclusiveError, LimitError, MismatchError, ModelError, UsageError
 from optimizer.graph import Model
+from optimizer.graph.proto.read import initializer_names
 from optimizer.graph.proto.write import Skeleton, model_to_skeleton
 from optimizer.io.load import Loaded, ModelSource, build_model, load
 from optimizer.io.staging import Staging
 from optimizer.io.write import ModelStaging, stored_size
 from optimizer.ops.registry import PLUGIN_FAULTS
+from optimizer.ops.traits import ACTIVATIONS
 from optimizer.pipeline import Pipeline, build_pipeline, load_target, make_step
 from optimizer.prepare import build_checked, check_shapes, edit_interface, with_declared_state
 from optimizer.result import Result, load_any
@@ -79,6 +81,9 @@ class Job:
     def _optimize(self, loaded: Loaded, model_file: ModelStaging | None) -> tuple[Skeleton, Plan | None]:
         settings, report = self._settings, self._report
         reference, shapes = edit_interface(loaded.skeleton, settings)
+        weights = initializer_names(graph := reference.proto.graph)
+        if any(node.op_type in ACTIVATIONS and weights.issuperset(node.input) for node in graph.node):
+            self._runtime.start()  # folding may need it, and it starts in about the time that inference takes
         model = build_checked(reference, settings)
         self._target = with_declared_state(self._target, model, settings)
         # Fixing dynamic sizes asks nothing new of the graph, and verification runs it at them anyway.

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -37,7 +37,7 @@ _AS_WRITTEN = LoadOptions()
 _SIGKILL = 9
 
 
-class Runtime:
+class Runtime(AbstractContextManager["Runtime"]):
     """A backend in a child process, which starts on first use and again after a crash. It holds one model at a time."""
 
     def __init__(
@@ -58,9 +58,6 @@ class Runtime:
         self._libraries = [str(Path(library).resolve()) for library in libraries]
         self._child: subprocess.Popen[bytes] | None = None
         self._aborted = False
-
-    def __enter__(self) -> "Runtime":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

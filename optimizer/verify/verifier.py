@@ -1,7 +1,7 @@
 """Verifying a rewritten model against its original."""
 
 from collections.abc import Callable, Sequence
-from typing import Self
+from contextlib import AbstractContextManager
 
 from optimizer.graph import Model
 from optimizer.graph.proto.declarations import is_disproved
@@ -17,7 +17,7 @@ from optimizer.verify.tolerance import Difference
 from optimizer.verify.verdict import Verification
 
 
-class Verifier:
+class Verifier(AbstractContextManager["Verifier"]):
     """Runs the original in the background from the moment it is made."""
 
     def __init__(
@@ -33,9 +33,6 @@ class Verifier:
         self._model = model
         self._progress = progress or (lambda _: None)
         self.baseline = Baseline(self._reference, model, settings)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.baseline.close()

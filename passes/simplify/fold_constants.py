@@ -45,15 +45,12 @@ def fold_small_node(node: Node, context: Context[Options]) -> Patch | None:
         return Patch(node).replace(node.output, node.input())
     reads_values = node.op not in VIEWS | MEASURES
     sizes = [*(tensor.nbytes for tensor in inputs), *(result_bytes(value) or 0 for value in node.outputs)]
-    if (reads_values and max(sizes) >= LARGE) or (group := Group([node])).growth > 0:
+    if not has_kernel(node) or (reads_values and max(sizes) >= LARGE) or (group := Group([node])).growth > 0:
         return None
     try:
         _check_foldable(node, context)
     except Refusal:
         return None  # fold-regions meets the node too, and says why
-    if not has_kernel(node):
-        context.runtime.start()  # fold-regions will need it, and starting takes as long as many rewrites
-        return None
     outcome = with_numpy(group)
     return None if isinstance(outcome, Refusal) else _replacement(group, outcome, budget_of(context))
 
