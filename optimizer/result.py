@@ -51,7 +51,8 @@ class Result:
 
     def _intact_content(self) -> tuple[Skeleton, Loaded]:
         try:
-            self._skeleton.blobs.check_unchanged()
+            for file in self._skeleton.blobs.files:
+                file.check_unchanged()
         except ModelError as error:
             if copy := self._intact_copy():
                 return copy
@@ -77,4 +78,4 @@ def load_any(source: ModelSource | Result) -> Loaded:
     if not isinstance(source, Result):
         return load(source)
     skeleton, holder = source._intact_content()
-    return replace(holder, skeleton=skeleton, size=stored_size(skeleton, holder, "model.onnx"))
+    return replace(holder, skeleton=skeleton, size=stored_size(skeleton, holder, "model.onnx"), is_result=True)

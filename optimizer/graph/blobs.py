@@ -81,9 +81,9 @@ class BlobTable:
     def copy(self) -> BlobTable:
         return BlobTable(list(self.blobs))
 
-    def check_unchanged(self) -> None:
-        for file in {blob.source for blob in self.blobs if isinstance(blob.source, SourceFile)}:
-            file.check_unchanged()
+    @property
+    def files(self) -> list[SourceFile]:
+        return list({blob.source: None for blob in self.blobs if isinstance(blob.source, SourceFile)})
 
     def make_stub(self, header: TensorProto, blob: Blob) -> None:
         del header.external_data[:]

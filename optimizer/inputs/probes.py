@@ -104,8 +104,8 @@ class Prober:
         self.given, self.ignored = datasets.feeds, list(datasets.ignored)
         self._pinned = self.axes.sizes_of(self._shapes)
         self._typical = next(self._search.candidates(0, self._pinned))
-        self.is_cheap = self._search.work(self._typical) < CHEAP_WORK
-        is_costly = self._search.work(self._typical) > max(CHEAP_WORK, _WORK_OF_A_PROOF * len(nodes))
+        self.is_cheap = (work := self._search.work(self._typical)) < CHEAP_WORK
+        is_costly = work > max(CHEAP_WORK, _WORK_OF_A_PROOF * len(nodes))
         self.costly_batch = self._batch_axes() if is_costly and not (rival or self.given or self._pinned) else {}
         """The dynamic axis of each input, if another batch size is all that a second, costly run would add."""
 

@@ -53,9 +53,9 @@ def _padding(size: int, blob: Blob) -> int:
 
 def referencing_pieces(skeleton: Skeleton) -> tuple[list[Piece], Path | None]:
     """A model whose tensors on disk are external data in the files they are in now, and the folder above those."""
-    on_disk = {blob.source: None for blob in skeleton.blobs.blobs if isinstance(blob.source, SourceFile)}
+    on_disk = skeleton.blobs.files
     # No folder lies above two of Windows's drives. The tensors on any but the first go inside the model.
-    files = [file for file in on_disk if file.path.anchor == next(iter(on_disk)).path.anchor]
+    files = [file for file in on_disk if file.path.anchor == on_disk[0].path.anchor]
     root = Path(os.path.commonpath([file.path.parent for file in files])) if files else None
     locations = {file: os.path.relpath(file.path, root) for file in files}
 

@@ -45,6 +45,7 @@ class Loaded:
     """The model file, if there is one, and then its data files."""
     size: int
     """In bytes, with the data files."""
+    is_result: bool = False
 
     @property
     def data_files(self) -> tuple[Path, ...]:
@@ -53,12 +54,15 @@ class Loaded:
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """onnxruntime reads weights by path and offset, so no outcome counts if a file was replaced meanwhile."""
+        files = self.skeleton.blobs.files if self.is_result else self.files  # a result needs only its weights
         try:
             yield
         except OptError:
-            self.skeleton.blobs.check_unchanged()
+            for file in files:
+                file.check_unchanged()
             raise
-        self.skeleton.blobs.check_unchanged()
+        for file in files:
+            file.check_unchanged()
 
 
 def load(source: ModelSource) -> Loaded:

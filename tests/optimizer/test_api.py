@@ -134,6 +134,18 @@ def test_a_result_that_holds_its_weights_is_a_model_without_its_source(tmp_path)
     assert compare(model, result) and optimize(result).to_proto() == model
 
 
+def test_a_small_source_that_is_replaced_during_the_job_is_not_overwritten(tmp_path):
+    onnx.save(CHAIN, source := tmp_path / "m.onnx")
+
+    def replace_source(stage):
+        if stage == "writing":
+            source.write_bytes(b"newer")
+
+    with pytest.raises(ModelError, match="changed after it was loaded"):
+        optimize(source, output=source, verify=False, progress=replace_source)
+    assert source.read_bytes() == b"newer"
+
+
 def test_a_pickled_result_opens_in_another_process_without_its_files(tmp_path):
     onnx.save(CHAIN, tmp_path / "m.onnx")
     result = optimize(tmp_path / "m.onnx", plan=True)
