@@ -1,5 +1,6 @@
 """Measuring a command as a whole process, and printing tables."""
 
+import math
 import os
 import resource
 import subprocess
@@ -19,6 +20,8 @@ if TYPE_CHECKING:  # a process that measures the memory of its children should s
 
 OPT = str(Path(sys.executable).with_name("opt"))
 MIB = 1 << 20
+AGREES = 1e-3
+"""The largest error, as a share of an output's peak, that counts as agreement."""
 
 
 class Measurement(NamedTuple):
@@ -56,6 +59,15 @@ def measure(command: Sequence[str | Path], timeout: float = 600) -> Measurement:
     is_informative = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     largest_process = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) * is_informative
     return Measurement(seconds, max(*samples, largest_process) / MIB, os.waitstatus_to_exitcode(status), message)
+
+
+def largest_error(expected: list, actual: list) -> float:
+    """As a share of each output's peak. Axes of size 1 may differ, since some runtimes drop or add them."""
+    if [each.squeeze().shape for each in expected] != [each.squeeze().shape for each in actual]:
+        return math.inf
+    pairs = ((a.astype(float).ravel(), b.astype(float).ravel()) for a, b in zip(expected, actual, strict=True))
+    errors = [float(abs(a - b).max(initial=0) / (abs(a).max(initial=0) or 1)) for a, b in pairs]
+    return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -38,6 +38,8 @@ def show_outcome(report: Report, explain: bool, named_passes: bool, check: bool)
         lines.append(f"  verified: {report['verification']['message']}")
     elif report["output"]:
         lines.append("  not verified (--no-verify)")
+    if report["deployment"] and report["deployment"]["verdict"] == "passed":
+        lines.append(f"  the result {report['deployment']['message']}")
     show(*lines)
 
 

@@ -134,9 +134,9 @@ def plan_with_facts(model: AnyModel, settings: Settings) -> tuple[dict[str, Any]
         if settings.verify:
             from optimizer.verify import Verifier
 
-            verification = settings.for_verification(skeleton.proto.graph, target.runtime)
+            verification = settings.for_verification(skeleton.proto.graph)
             verifier = Verifier(skeleton, ir, verification, settings.progress)
-            with loaded.unchanged(), verifier, Runtime(target.runtime) as runtime:
+            with loaded.unchanged(), verifier, Runtime() as runtime:
                 execute_plan(planned, ir, verifier, runtime)
         content = plan_to_json(planned)
         if staging:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,21 +20,25 @@ from optimizer.io.staging import Staging
 from optimizer.io.write import ModelStaging, stored_size
 from optimizer.ops.registry import PLUGIN_FAULTS
 from optimizer.ops.traits import ACTIVATIONS
-from optimizer.pipeline import Pipeline, build_pipeline, load_target, make_step
+from optimizer.pipeline import Pipeline, build_pipeline, load_target, lowering_pipeline, make_step
 from optimizer.prepare import build_checked, check_shapes, edit_interface, with_declared_state
 from optimizer.result import Result, load_any
 from optimizer.rewrite import Pass
 from optimizer.rewrite.driver import Rewriter, Step
 from optimizer.rewrite.registry import check_skipped, find_pass
 from optimizer.runtime.child import Runtime
+from optimizer.runtime.launch import REFERENCE
 from optimizer.runtime.onnxruntime.kernels import require_kernel_at
 from optimizer.settings import Settings
 from optimizer.shapes import find_contradiction
+from optimizer.targets import Limits, Target
+from optimizer.targets.objections import lacks
 from optimizer.units import format_size, parse_size
 
 if TYPE_CHECKING:
     from optimizer.memory.plan import Plan
     from optimizer.verify import Verification, Verifier
+    from optimizer.verify.deployment import Stored
 
 
 class Job:
@@ -46,14 +50,24 @@ class Job:
         self._resources = resources
         self._progress = settings.progress or (lambda _: None)
         self._target = load_target(settings.target)
+        self._opset = self._target.opset if settings.opset is None else settings.opset
+        self._target = self._target._replace(opset=self._opset)
         # Mistakes are named before any work. The default passes hold none, so they load while the original runs.
         is_default = settings.passes is None and settings.target == "cpu"
-        self._pipeline = None if is_default else build_pipeline(self._target, settings.passes, settings.opset)
+        self._pipeline = None if is_default else build_pipeline(self._target, settings.passes, self._opset)
         self._skip = check_skipped(settings.skip, [each for each in settings.passes or () if isinstance(each, Pass)])
+        self._skip |= set(self._target.skip if settings.passes is None else ())
         self._budget = None if settings.memory_budget is None else str(settings.memory_budget).strip().lower()
         self._budget_bytes = parse_size(str(settings.memory_budget)) if self._budget not in (None, "min") else None
         self._children = resources.enter_context(ExitStack())
-        self._runtime = self._children.enter_context(Runtime(self._target.runtime))
+        self._runtime = self._children.enter_context(Runtime())
+        self._deployed: Runtime | None = None
+        if self._target.runtime and settings.verify:
+            self._deployed = self._children.enter_context(settings.deployed_runtime(self._target.runtime))
+            self._deployed.start()
+            if self._target.runtime != REFERENCE:
+                self._deployed.require_installed()
+        self._earlier: Verification | None = None
         self._steps: list[Step] = []
         self._rewriters: list[Rewriter] = []
         lossy = [step.definition.name for step in self._pipeline.lossy] if self._pipeline else []
@@ -97,23 +111,22 @@ class Job:
         verifier = self._start_verifier(reference, model)
         report["before"] = facts.figures(model, loaded.size, self._target)
         edited = reference is not loaded.skeleton and reference.proto != loaded.skeleton.proto
-        if settings.opset is not None and settings.opset != model.opset:
-            from optimizer.edits.opset import convert_opset
-
-            model, edited = build_model(convert_opset(reference, settings.opset, require_kernel_at)), True
-        pipeline = self._pipeline or build_pipeline(self._target, None, settings.opset)
+        pipeline = self._pipeline or build_pipeline(self._target, None, self._opset)
         self._steps = pipeline.steps
-        try:
-            with self._rewriting(model) as rewriter:
-                pipeline.run(rewriter)
-                fitting = None if lossy else self._fit_memory(rewriter)
-        except MismatchError:  # rules may rely on the model being valid
-            (verifier or self._new_verifier(reference, build_model(reference))).baseline.refuse_invalid()
-            raise
+        original = reference, None if edited or loaded.is_result else loaded.path
+        if (opset := self._opset_for(model)) != model.opset:
+            if any(lacks(node, self._target._replace(opset=opset, limits=Limits())) for node in model.graph.walk()):
+                reference, verifier, converted = self._lower(model, opset, pipeline, reference, verifier)
+            else:
+                converted = _converted(reference, opset)
+            model, edited = build_model(converted), True
+        with self._rewriting(model, reference, verifier) as rewriter:
+            pipeline.run(rewriter)
+            fitting = None if lossy else self._fit_memory(rewriter)
         if lossy:
             reference, edited = self._run_lossy(lossy, rewriter, verifier), edited or bool(report["rewrites"])
             verifier = self._start_verifier(reference, model := build_model(reference))
-            with self._rewriting(model) as rewriter:
+            with self._rewriting(model, reference, verifier) as rewriter:
                 fitting = self._fit_memory(rewriter)
         skeleton = model_to_skeleton(model)
         plan = self._plan(model)
@@ -142,11 +155,56 @@ class Job:
                 verification.message += f"; {finding}"
             if not lossy or verification.verdict != "passed":
                 self._accept(verification)
+            if self._deployed:
+                self._check_deployment(
+                    self._deployed, verifier, (written, model_file.path if model_file else None), original
+                )
             if plan and settings.plan:
                 self._progress("executing the memory plan")
                 execute_plan(plan, model, verifier, self._runtime)
                 report["memory"]["executed"] = True
         return skeleton, plan
+
+    def _opset_for(self, model: Model) -> int:
+        """A model keeps an opset above the device's newest for as long as that changes no node."""
+        newest = self._target.limits.max_opset
+        if self._opset is not None or newest is None or self._settings.passes is not None:
+            return model.opset if self._opset is None else self._opset
+        device = self._target._replace(limits=Limits(max_opset=newest))
+        return newest if any(lacks(node, device) for node in model.graph.walk()) else model.opset
+
+    def _lower(
+        self, model: Model, opset: int, pipeline: Pipeline, reference: Skeleton, verifier: Verifier | None
+    ) -> tuple[Skeleton, Verifier | None, Skeleton]:
+        """Spell out what an older opset lacks, and verify that.
+
+        Returns the new reference, its verifier and its conversion. A log of rewrites cannot reach across a
+        conversion, so what follows is verified against the lowered model.
+        """
+        lowering = lowering_pipeline(pipeline, self._target)
+        self._steps = list(dict.fromkeys([*pipeline.steps, *lowering.in_order]))
+        with self._rewriting(model, reference, verifier, self._target._replace(opset=opset)) as rewriter:
+            lowering.run(rewriter)
+        converted = lowered = model_to_skeleton(model)
+        try:
+            converted = _converted(lowered, opset, {miss.node: miss.reason for miss in lowering.in_order[0].missed})
+        except UsageError:
+            if self._opset is not None:  # or else the nodes that remain are reported as breaking a limit
+                raise
+        if verifier:
+            self._progress("verifying")
+            self._accept(earlier := verifier.check(lowered, model, rewriter.log))
+            self._earlier = earlier
+            verifier.baseline.close()
+        return lowered, self._start_verifier(lowered, build_model(lowered)), converted
+
+    def _check_deployment(self, runtime: Runtime, verifier: Verifier, result: Stored, original: Stored) -> None:
+        from optimizer.verify.deployment import check_deployment
+
+        self._progress(f"running the result in {runtime.name}")
+        self._report["deployment"] = outcome = check_deployment(runtime, verifier, result, original)._asdict()
+        if outcome["verdict"] != "passed":
+            raise MismatchError(outcome["message"])
 
     def _stage(self, loaded: Loaded) -> tuple[ModelStaging | None, Staging | None]:
         output, plan, enter = self._settings.output, self._settings.plan, self._resources.enter_context
@@ -177,23 +235,31 @@ class Job:
     def _new_verifier(self, reference: Skeleton, model: Model) -> Verifier:
         from optimizer.verify import Verifier
 
-        settings = self._verification.for_verification(reference.proto.graph, self._target.runtime)
+        settings = self._verification.for_verification(reference.proto.graph)
         return self._children.enter_context(Verifier(reference, model, settings, self._settings.progress))
 
     @contextmanager
-    def _rewriting(self, model: Model) -> Iterator[Rewriter]:
+    def _rewriting(
+        self, model: Model, reference: Skeleton, verifier: Verifier | None, target: Target | None = None
+    ) -> Iterator[Rewriter]:
         """Afterwards the report says what all passes have done so far, even if one has failed."""
         steps, skip, warnings = self._steps, self._skip, []
         if obstacle := _obstacle_to_rewriting(model):
             skip |= {"fit-memory", *(step.definition.name for step in steps)}
             warnings.append(f"no pass ran: {obstacle}")
-        self._rewriters.append(Rewriter(model, self._target, self._runtime, skip, self._settings.progress))
+        self._rewriters.append(Rewriter(model, target or self._target, self._runtime, skip, self._settings.progress))
         try:
             yield self._rewriters[-1]
+        except MismatchError:  # rules may rely on the model being valid
+            (verifier or self._new_verifier(reference, build_model(reference))).baseline.refuse_invalid()
+            raise
         finally:
             self._report["passes"] = facts.describe_passes(steps)
             self._report["rewrites"] = facts.describe_rewrites([x for each in self._rewriters for x in each.log])
-            self._report["hints"] = [*dict.fromkeys(note for step in steps for note in step.notes), *facts.hints(steps)]
+            self._report["hints"] = [
+                *dict.fromkeys(note for step in steps for note in step.notes),
+                *facts.hints(steps, self._target),
+            ]
             self._report["warnings"] = [
                 *warnings,
                 *PLUGIN_FAULTS,
@@ -213,14 +279,14 @@ class Job:
         exact = model_to_skeleton(done.model)
         if verifier:
             self._accept(verifier.check(exact, done.model, done.log))
-        with self._rewriting(build_model(exact)) as rewriter:
+        with self._rewriting(build_model(exact), exact, verifier) as rewriter:
             Pipeline([], steps, False, []).run(rewriter)
         result = model_to_skeleton(rewriter.model)
         if verifier:
             from optimizer.verify.compare import compare_models
             from optimizer.verify.verdict import Coverage
 
-            settings = self._settings.for_verification(exact.proto.graph, self._target.runtime)
+            settings = self._settings.for_verification(exact.proto.graph)
             measured, proof = compare_models(exact, result, settings, self._progress), self._report["verification"]
             measured.message = f"the exact passes: {proof['message']}; the lossy ones: {measured.message}"
             measured.coverage = Coverage(**proof["coverage"])
@@ -262,9 +328,18 @@ class Job:
             )
 
     def _accept(self, verification: Verification) -> None:
+        if self._earlier and verification.verdict == "passed":
+            verification.add_stage_before(self._earlier, "lowering")
+            self._earlier = None
         self._report["verification"] = verification.to_json()
         if verification.verdict != "passed":
             raise VERDICT_ERRORS[verification.verdict](verification.message)
+
+
+def _converted(skeleton: Skeleton, opset: int, excuses: Mapping[str, str] | None = None) -> Skeleton:
+    from optimizer.edits.opset import convert_opset
+
+    return convert_opset(skeleton, opset, require_kernel_at, excuses)
 
 
 def _plan_content(plan: Plan) -> dict[str, Any]:

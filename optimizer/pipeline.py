@@ -8,11 +8,14 @@ from optimizer.errors import UsageError, concerning, unknown_name
 from optimizer.rewrite import Pass
 from optimizer.rewrite.driver import Rewriter, Step
 from optimizer.rewrite.options import build_options, normalized_name, parse_pass_requests
-from optimizer.rewrite.registry import find_pass
-from optimizer.runtime.launch import BACKENDS
+from optimizer.rewrite.registry import check_skipped, find_pass
+from optimizer.runtime.launch import BACKENDS, all_backends
 from optimizer.targets import Target
+from optimizer.targets.forms import FORMS
 from optimizer.targets.profile import INHERITED, read_target
 from optimizer.targets.settings import as_table
+
+LOWER = "lower-ops"
 
 
 class Pipeline(NamedTuple):
@@ -30,6 +33,8 @@ class Pipeline(NamedTuple):
         return [*self.together, *self.in_order, *self.lossy]
 
     def run(self, rewriter: Rewriter) -> None:
+        for step in self.steps:
+            step.swept_at = -1  # by the clock of an earlier rewriter
         for _ in rewriter.rounds():
             rewriter.settle_afresh(self.together)
             for step in self.in_order:
@@ -42,8 +47,8 @@ class Pipeline(NamedTuple):
 def load_target(name_or_path: str | os.PathLike[str]) -> Target:
     """A built-in target, or the profile in a TOML file."""
     target = read_target(name_or_path, _check_passes)
-    if target.runtime not in BACKENDS:
-        error = unknown_name("runtime", target.runtime, BACKENDS)
+    if target.runtime and target.runtime not in BACKENDS and target.runtime not in all_backends():
+        error = unknown_name("runtime", target.runtime, all_backends())
         raise UsageError(f"profile '{name_or_path}': key 'runtime': {error}")
     return target
 
@@ -52,12 +57,30 @@ def build_pipeline(target: Target, passes: Iterable[str | Pass] | None, opset: i
     """The passes that were asked for, or the target's if `passes` is None. `opset` is the one asked for, if any."""
     together = _steps(target.pipeline if passes is None else (), target)
     in_order = _steps(target.passes if passes is None else list(passes), target)
+    if passes is None and target.restricts_ops and LOWER not in (each.definition.name for each in together + in_order):
+        in_order[:0] = _steps([LOWER], target)
     lossy = [step for step in (*together, *in_order) if step.definition.lossy]
     together, in_order = ([step for step in steps if step not in lossy] for steps in (together, in_order))
     pipeline = Pipeline(together, in_order, passes is None, lossy)
     for step in pipeline.steps:
         step.is_asked_for = passes is not None or opset is not None or target.name != "cpu"
+        if passes is None and not step.definition.lowering:
+            step.avoid = target.lower if step.definition.name == LOWER else _avoided(target, opset is not None)
     return pipeline
+
+
+def lowering_pipeline(pipeline: Pipeline, target: Target) -> Pipeline:
+    """What runs before a model goes down to an opset that lacks some of its ops. It shares the steps of `pipeline`."""
+    steps = {step.definition.name: step for step in pipeline.steps}
+    inlining = make_step(find_pass("inline-functions"), target, {"max-growth": "1TiB"})  # the conversion would anyway
+    lowering = steps.get(LOWER) or make_step(find_pass(LOWER), target, {})
+    return Pipeline([inlining, *pipeline.together], [lowering], True, [])
+
+
+def _avoided(target: Target, has_opset: bool) -> frozenset[str]:
+    """Whoever names an opset but no runtime says that theirs has the ops of that opset."""
+    lifts_ops = has_opset and target.runtime is None
+    return frozenset([*(name for name in target.avoid if name in FORMS or not lifts_ops), *target.lower])
 
 
 def make_step(definition: Pass, target: Target, settings: Mapping[str, object]) -> Step:
@@ -83,7 +106,7 @@ def _check_passes(settings: dict[str, Any]) -> None:
             for name, options in parse_pass_requests(entry for entry in settings.get(key, ()) if entry != INHERITED):
                 build_options(name, find_pass(name).options, options)
     with concerning("key 'skip'"):
-        settings["skip"] = [find_pass(name).name for name in settings.get("skip", ())]
+        settings["skip"] = sorted(check_skipped(settings.get("skip", ())))
     by_pass: dict[str, dict[str, object]] = {}
     for name, options in settings.get("options", {}).items():
         with concerning(f"key 'options.{name}'"):

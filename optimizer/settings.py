@@ -12,7 +12,7 @@ from onnx import GraphProto
 
 from optimizer.edits.shape_syntax import DimSettings, ShapeSettings, parse_shapes
 from optimizer.errors import UsageError, unknown_name
-from optimizer.runtime.launch import DEFAULT_BACKEND
+from optimizer.runtime.child import DEFAULT_TIMEOUT, Runtime
 
 if TYPE_CHECKING:
     from optimizer.graph import Array
@@ -92,7 +92,10 @@ class Settings(NamedTuple):
                 pairs.append((output, input_name))
         return pairs
 
-    def for_verification(self, graph: GraphProto, backend: str = DEFAULT_BACKEND) -> VerifySettings:
+    def deployed_runtime(self, name: str) -> Runtime:
+        return Runtime(name, self.timeout or DEFAULT_TIMEOUT, [Path(path) for path in self.custom_op_libraries])
+
+    def for_verification(self, graph: GraphProto) -> VerifySettings:
         import tempfile
 
         from optimizer.inputs.probes import InputSettings
@@ -105,7 +108,6 @@ class Settings(NamedTuple):
             rtol=self.rtol,
             atol=self.atol,
             custom_op_libraries=[Path(path) for path in self.custom_op_libraries],
-            backend=backend,
             failure_path=Path(failing),
         )
         return settings if self.timeout is None else settings._replace(timeout=self.timeout)

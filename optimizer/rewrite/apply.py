@@ -7,7 +7,7 @@ from optimizer.graph import Graph, Node, Shape, Value, require
 from optimizer.graph.ir import SINK, standard_opset
 from optimizer.graph.proto.read import connect
 from optimizer.ops.analyses.effect import Effect, Redirection
-from optimizer.rewrite.guards import check_effect
+from optimizer.rewrite.guards import Wishes, check_effect
 from optimizer.rewrite.patch import Patch
 from optimizer.shapes import assume_filled
 
@@ -26,7 +26,7 @@ class Change(NamedTuple):
     """The old nodes that now read another value."""
 
 
-def apply(patch: Patch, mark: str | None = None) -> Change | None:
+def apply(patch: Patch, mark: str | None = None, wishes: Wishes | None = None) -> Change | None:
     """Carry out a patch, or return None if it would change nothing. A refusal leaves the graph as it was.
 
     With `mark`, new nodes that have none get it. Without, a patch that would remove a marked node is refused.
@@ -38,7 +38,7 @@ def apply(patch: Patch, mark: str | None = None) -> Change | None:
     reorders = patch.order is not None and list(patch.order) != graph.nodes
     if not (redirections or unused or reorders or patch.header_edits):
         return None
-    check_effect(patch, Effect(model, redirections, added, unused), lowers=mark is not None)
+    check_effect(patch, Effect(model, redirections, added, unused), mark is not None, wishes)
 
     model.changed = True
     for value, shape in patch.claimed_shapes.items():

@@ -11,6 +11,7 @@ from optimizer.errors import MismatchError, OptError
 from optimizer.graph import Model, Node, Refusal, Value
 from optimizer.rewrite.apply import Change, FaultyPatchError, apply, mark_stale
 from optimizer.rewrite.declare import Context, Pass, Rule
+from optimizer.rewrite.guards import Wishes
 from optimizer.rewrite.patch import Part, Patch
 from optimizer.runtime.child import Runtime
 from optimizer.shapes import all_facts, infer_model, infer_node
@@ -43,6 +44,8 @@ class Miss(NamedTuple):
     flag: str | None
     """The option that would lift the refusal."""
     opset: int | None
+    op: str | None = None
+    """The op or form that the rule would bring in, if that is what stands in its way."""
 
 
 @dataclass(eq=False)
@@ -52,6 +55,8 @@ class Step:
     definition: Pass
     options: Any
     is_asked_for: bool = False
+    avoid: Collection[str] = ()
+    """The ops and forms that its rules do not bring in."""
     applied: int = 0
     misses: dict[tuple[str, Node | str], Miss] = field(default_factory=dict)
     figures: dict[str, Any] = field(default_factory=dict)
@@ -81,6 +86,7 @@ class Rewriter:
         self.faults: list[str] = []
         """Rules that raised or never settled. They cannot have harmed the graph, since rules do not change it."""
         self._new_context = partial(Context, model, target, runtime=runtime, shared={})
+        self._target = target
         self._skip = set(skip)
         self._progress = progress
         self._shuffle = shuffle
@@ -216,7 +222,8 @@ class Rewriter:
         label = patch.anchor.label if patch.anchor else patch.graph.proto.name
         patch.rule_names = rule.names
         try:
-            change = apply(patch, step.definition.name if step.definition.lowering else None)
+            mark = step.definition.name if step.definition.lowering else None
+            change = apply(patch, mark, Wishes(self._target, step.avoid))
         except Refusal as refusal:
             self._note_miss(step, rule, refusal, patch.anchor)
             return None
@@ -242,7 +249,7 @@ class Rewriter:
     def _note_miss(self, step: Step, rule: Rule, refusal: Refusal, root: Node | None) -> None:
         node = refusal.node or root
         label = node.label if node else self.model.graph.proto.name
-        miss = Miss(rule.name, label, refusal.reason, refusal.flag or None, refusal.opset)
+        miss = Miss(rule.name, label, refusal.reason, refusal.flag or None, refusal.opset, refusal.op)
         step.misses[rule.name, node or refusal.reason] = miss
 
     def _note_failure(self, step: Step, rule: Rule, node: Node | None, error: Exception) -> None:

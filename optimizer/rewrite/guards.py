@@ -1,6 +1,8 @@
 """What no rule may do, whatever it matched. Each check raises `Refusal` before the graph changes."""
 
 from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
 
 from optimizer.graph import Node, Refusal, Value
 from optimizer.ops.analyses.effect import Effect
@@ -9,13 +11,29 @@ from optimizer.ops.features import rare_features, require_familiar
 from optimizer.ops.traits import LAYOUT_OPS, MEASURES
 from optimizer.rewrite.patch import ANY_FEATURE, QUANTIZED_UNITS, Patch
 from optimizer.runtime.onnxruntime.traps import require_no_new_trap
+from optimizer.targets import Target
+from optimizer.targets.objections import RANK, described, lacks, unwanted
 
 _OUTSIDE_KERNELS = LAYOUT_OPS | MEASURES
 _MAY_BE_NO_OPS = LAYOUT_OPS | {"Cast", "Dropout", "Expand", "Identity", "Slice"}
 
 
-def check_effect(patch: Patch, effect: Effect, lowers: bool) -> None:
+class Wishes(NamedTuple):
+    """What a patch may not bring in."""
+
+    target: Target
+    avoid: Collection[str]
+    """Ops and forms, besides those that the target lacks."""
+
+    def objections(self, node: Node) -> dict[str, str]:
+        found = {name: f"the target avoids {described(name)}" for name in unwanted(node, self.avoid)}
+        return found | lacks(node, self.target) if self.target.restricts_ops or self.target.opset else found
+
+
+def check_effect(patch: Patch, effect: Effect, lowers: bool, wishes: Wishes | None) -> None:
     model = effect.model
+    if wishes:
+        _bring_in_nothing_unwanted(patch, effect, wishes)
     if model.has_marks and not lowers:
         for node in effect.dead:
             if node.mark is not None and node not in patch.copied:
@@ -29,6 +47,18 @@ def check_effect(patch: Patch, effect: Effect, lowers: bool) -> None:
     if model.is_quantized and not may_break_units:
         _keep_units(effect)
     require_no_new_trap(effect)
+
+
+def _bring_in_nothing_unwanted(patch: Patch, effect: Effect, wishes: Wishes) -> None:
+    """A node may have a fault only if one that it replaces or copies has the same."""
+    if not (new := {key: reason for node in effect.added for key, reason in wishes.objections(node).items()}):
+        return
+    inherited = {key for node in (*effect.dead, *patch.copied) for key in wishes.objections(node)}
+    if any(key.startswith(RANK) for key in inherited):  # a reshape to such a rank is the least that can stay of it
+        inherited.add(RANK)
+    for key, reason in new.items():
+        if key not in inherited:
+            raise Refusal(reason).about(key)
 
 
 def _keep_pairs_apart(effect: Effect) -> None:

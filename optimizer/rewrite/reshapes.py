@@ -32,11 +32,11 @@ def reshape_to(patch: Patch, source: Value, shape: Shape | None, like: Node | No
     if shape is not None and own == shape:
         return source
     require(has_common_type(source), "runtimes have few ops for its type")
-    if own is not None and shape is not None:
-        if axes := inserted_axes(own, shape):
-            return patch.op("Unsqueeze", source, axes=axes)
-        if axes := inserted_axes(shape, own):
-            return patch.op("Squeeze", source, axes=axes)
+    new_axes = inserted_axes(own, shape) if own is not None and shape is not None else None
+    if new_axes and len(new_axes) == 1:
+        return patch.op("Unsqueeze", source, axes=new_axes)
+    if own is not None and shape is not None and (axes := inserted_axes(shape, own)):
+        return patch.op("Squeeze", source, axes=axes)
     if like is not None and like.op == "Reshape" and _target_suits(like, source):
         return patch.copy(like, [source, *like.inputs[1:]]).output
     if shape is not None:
@@ -44,6 +44,8 @@ def reshape_to(patch: Patch, source: Value, shape: Shape | None, like: Node | No
             target = reshape_target(own, shape, patch.graph)
             if 0 not in target or -1 not in target:  # one with both suits no other input, which blocks later merges
                 return patch.op("Reshape", source, shape=target)
+    if new_axes:  # only now, since not every runtime takes several
+        return patch.op("Unsqueeze", source, axes=new_axes)
     if like is not None and like.op == "Reshape" and like.opset >= 14 and _spells_out_result(like):
         return patch.copy(like, [source, like.input(1)], allowzero=1).output
     raise Refusal("no single Reshape is known to give its shape at every input size")

@@ -13,11 +13,12 @@ from typing import Any, cast
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from optimizer.errors import UsageError
 from optimizer.graph import Array
 from optimizer.graph.blobs import Blob, BlobTable, SourceFile
 from optimizer.graph.proto.write import Skeleton
 from optimizer.io.layout import join_pieces, referencing_pieces, write_pieces
-from optimizer.runtime.backend import LoadOptions
+from optimizer.runtime.backend import PROFILED_RUNS, LoadOptions, ModelFile
 from optimizer.runtime.errors import (
     AbortedError,
     CrashError,
@@ -26,9 +27,10 @@ from optimizer.runtime.errors import (
     KilledError,
     MissingKernelError,
     NewerOpsetError,
+    NotInstalledError,
     RunError,
 )
-from optimizer.runtime.launch import DEFAULT_BACKEND, end_child, obtain_child
+from optimizer.runtime.launch import BACKENDS, REFERENCE, end_child, obtain_child
 from optimizer.runtime.opsets import relabelled
 
 DEFAULT_TIMEOUT = 120.0
@@ -42,16 +44,18 @@ class Runtime(AbstractContextManager["Runtime"]):
 
     def __init__(
         self,
-        backend: str = DEFAULT_BACKEND,
+        deployed: str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         libraries: Sequence[Path] = (),
         any_opset: bool = False,
     ) -> None:
-        """`timeout` limits each load and each run, in seconds. `libraries` hold custom ops.
+        """`deployed` names a backend that `open`s files. Without it, this is the reference, which `load`s skeletons.
 
+        `timeout` limits each load and each run, in seconds. `libraries` hold custom ops.
         With `any_opset`, an op that was revised after the runtime's newest opset runs in its version before that.
         """
-        self.name = backend
+        self.name = deployed or REFERENCE
+        self._deployed = deployed
         self.timeout = timeout
         self._any_opset = any_opset
         self._newest_opset: int | None = None
@@ -64,8 +68,26 @@ class Runtime(AbstractContextManager["Runtime"]):
 
     def start(self) -> subprocess.Popen[bytes]:
         """The child lives no longer than the thread that starts it."""
-        self._child = self._child or obtain_child(self.name)
+        self._child = self._child or obtain_child(self._deployed)
         return self._child
+
+    def require_installed(self) -> None:
+        """Waits until the child has imported its runtime."""
+        try:
+            self.peak_memory()
+        except NotInstalledError as error:
+            command = f"; install it with: pip install 'onnx-opt[{self.name}]'" * (self.name in BACKENDS)
+            raise UsageError(f"{self.name} is not installed (there is no module '{error}'){command}") from None
+        except RunError as error:
+            raise UsageError(f"{self.name}: {error}") from None
+
+    def open(self, model: ModelFile, threads: int | None = None) -> None:
+        """Load a file with the runtime's optimizations on."""
+        self._request("open", model, LoadOptions(True, threads=threads, libraries=self._libraries))
+
+    def profile(self, model: ModelFile, feeds: Mapping[str, Any], threads: int | None) -> list[tuple[str, float]]:
+        options = LoadOptions(True, threads=threads, libraries=self._libraries)
+        return list(self._request("profile", model, options, _encoded(feeds), patience=2 + PROFILED_RUNS))
 
     def evaluate(self, model: Skeleton, feeds: Mapping[str, Any]) -> list[Array]:
         """Run a model once, unoptimized, and return its outputs."""
@@ -110,9 +132,9 @@ class Runtime(AbstractContextManager["Runtime"]):
         """Run the loaded model, for at most that share of the timeout."""
         return [_decode(output) for output in self._request("run", _encoded(feeds), patience=patience)]
 
-    def seconds(self, feeds: Mapping[str, Any]) -> float:
-        """How long one run of the loaded model takes, without the way to the child and back."""
-        return float(self._request("seconds", _encoded(feeds)))
+    def time(self, feeds: Mapping[str, Any], seconds: float = 0.0) -> list[float]:
+        """Run the loaded model for that long, and at least once. Returns the time of each run within the child."""
+        return list(self._request("time", _encoded(feeds), seconds, patience=1 + seconds / self.timeout))
 
     def peak_memory(self) -> int | None:
         """The most bytes that the child process has held so far, if the system tells."""

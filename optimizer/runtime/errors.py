@@ -12,6 +12,10 @@ class RunError(Exception):
     """Whether the model is invalid or the runtime lacks something, if the failure itself shows that."""
 
 
+class NotInstalledError(RunError):
+    """The runtime's package is missing. The message is the name of the module."""
+
+
 class MissingKernelError(RunError):
     """The runtime does not know an op, or has no kernel for its types."""
 

@@ -48,10 +48,14 @@ def _import_backend(reference: str) -> Any:
     return getattr(import_module(module), name)()
 
 
-def _seconds(backend: Any, feeds: dict[str, Any]) -> float:
-    start = time.perf_counter()
-    backend.run(feeds)
-    return time.perf_counter() - start
+def _time(backend: Any, feeds: dict[str, Any], seconds: float) -> list[float]:
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while not times or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        backend.run(feeds)
+        times.append(time.perf_counter() - start)
+    return times
 
 
 def _peak_memory() -> int | None:
@@ -72,18 +76,20 @@ def main() -> None:
     backend = None
     with suppress(Exception):  # it is raised again at the first request, which can report it
         backend = _import_backend(sys.argv[1])
-    from optimizer.runtime.errors import RunError
+    from optimizer.runtime.errors import NotInstalledError, RunError
 
     while True:
         method, arguments = requests.get()
         try:
             backend = backend or _import_backend(sys.argv[1])
-            own: dict[str, Any] = {"seconds": partial(_seconds, backend), "peak_memory": _peak_memory}
+            own: dict[str, Any] = {"time": partial(_time, backend), "peak_memory": _peak_memory}
             answer = (own.get(method) or getattr(backend, method))(*arguments)
         except RunError as error:
             answer = error
         except Exception as error:
             answer = backend.explain(error) if backend else RunError(f"the runtime cannot be started: {error}")
+            if not backend and isinstance(error, ModuleNotFoundError):
+                answer = NotInstalledError(error.name)
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
         del answer, arguments

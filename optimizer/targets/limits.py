@@ -7,6 +7,7 @@ from typing import NamedTuple
 from optimizer.graph import Dim, Model, Node, Value
 from optimizer.graph.proto.functions import FunctionKey, callee_key, function_key
 from optimizer.targets.hardware import excess, hardware_obstacles
+from optimizer.targets.objections import lacks
 from optimizer.targets.target import Limits, Target
 
 
@@ -29,8 +30,9 @@ def find_violations(model: Model, target: Target) -> list[Violation]:
 
 def _reasons(node: Node, target: Target, functions: set[FunctionKey]) -> Iterator[str]:
     limits = target.limits
-    if node.op in limits.forbidden_ops or (limits.allowed_ops is not None and node.op not in limits.allowed_ops):
-        yield f"the target has no {node.op}"
+    lacking = lacks(node, target)
+    yield from lacking.values()
+    if node.op in lacking:
         return
     if functions and callee_key(node.proto) in functions:
         yield "it calls a function, whose nodes are not checked; run inline-functions first"

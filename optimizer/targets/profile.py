@@ -10,7 +10,7 @@ from optimizer.errors import UsageError, concerning, unknown_name
 from optimizer.targets.settings import PROFILE, WINDOW_OPS, read_settings
 from optimizer.targets.target import Limits, Target, WindowLimits
 
-BUILT_IN = ("cpu", "vpu", "cldnn", "gna")
+BUILT_IN = ("cpu", "onnxruntime", "openvino", "tract", "opencv", "vpu", "cldnn", "gna")
 INHERITED = "..."
 """In a list, stands for the list of the profile that is extended."""
 
@@ -21,7 +21,7 @@ _SLICE_BYTES = 128 * 1024
 
 def read_target(name_or_path: str | os.PathLike[str], check: _Check = lambda settings: None) -> Target:
     """`check` sees the settings of each of the user's profiles, and may respell them."""
-    target = Target("", "", (), (), {})
+    target = Target("", None, (), (), {})
     for settings in reversed(_read_layers(name_or_path, check).values()):
         target = _extended(target, settings)
     return target
@@ -94,6 +94,7 @@ def _extended(base: Target, settings: Mapping[str, Any]) -> Target:
         kept = [entry for entry in inherited if entry.partition(":")[0] not in settings.get("skip", ())]
         return _spliced(settings.get(key, [INHERITED]), kept)
 
+    listed = {entry.partition(":")[0] for key in ("pipeline", "passes") for entry in settings.get(key, ())}
     return Target(
         name=settings["name"],
         runtime=settings.get("runtime", base.runtime),
@@ -102,6 +103,10 @@ def _extended(base: Target, settings: Mapping[str, Any]) -> Target:
         options=options,
         memory=base.memory._replace(**memory),
         limits=_extended_limits(base.limits, dict(settings.get("limits", {}))),
+        opset=settings.get("opset", base.opset),
+        skip=tuple(name for name in (*base.skip, *settings.get("skip", ())) if name not in listed),
+        avoid=_spliced(settings.get("avoid", [INHERITED]), base.avoid),
+        lower=_spliced(settings.get("lower", [INHERITED]), base.lower),
     )
 
 

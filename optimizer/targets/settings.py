@@ -110,10 +110,13 @@ def _policy(setting: object) -> str:
 def _ops(setting: object) -> tuple[str, ...]:
     from onnx import defs
 
+    from optimizer.targets.forms import FORMS
+
     ops = _names(setting)
     for op in ops:
-        if op != "..." and "::" not in op and not defs.has(op):
-            raise unknown_name("op", op, (schema.name for schema in defs.get_all_schemas() if not schema.domain))
+        if op != "..." and "::" not in op and op not in FORMS and not defs.has(op):
+            known = [schema.name for schema in defs.get_all_schemas() if not schema.domain]
+            raise unknown_name("op", op, [*known, *FORMS])
     return ops
 
 
@@ -128,7 +131,10 @@ PROFILE: Schema = {
     "format": _format,
     "name": _text,
     "extends": _text,
-    "runtime": _text,
+    "runtime": _or_off(_text),
+    "opset": _limit,
+    "avoid": _ops,
+    "lower": _ops,
     "pipeline": _names,
     "passes": _names,
     "skip": _names,
@@ -144,6 +150,8 @@ PROFILE: Schema = {
     "limits": {
         "allowed_ops": _or_off(_ops),
         "forbidden_ops": _ops,
+        "max_rank": _limit,
+        "max_opset": _limit,
         "max_batch": _limit,
         "max_batch_with_state": _limit,
         "max_elements": _limit,

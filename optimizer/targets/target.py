@@ -38,6 +38,10 @@ class Limits(NamedTuple):
 
     allowed_ops: tuple[str, ...] | None = None
     forbidden_ops: tuple[str, ...] = ()
+    """Ops, and forms of ops."""
+    max_rank: int | None = None
+    max_opset: int | None = None
+    """The device reads each node as this opset defines it, whichever opset the model names."""
     max_batch: int | None = None
     max_batch_with_state: int | None = None
     max_elements: int | None = None
@@ -48,8 +52,8 @@ class Limits(NamedTuple):
 
 class Target(NamedTuple):
     name: str
-    runtime: str
-    """The backend that computes and checks models for it."""
+    runtime: str | None
+    """The backend of the runtime that results are deployed on, and have to work in."""
     pipeline: tuple[str, ...]
     """The portable passes, which run together until none has anything left to do."""
     passes: tuple[str, ...]
@@ -60,3 +64,16 @@ class Target(NamedTuple):
     state: tuple[tuple[str, str], ...] = ()
     """The pairs of graph output and graph input that are one persistent buffer, from `--state`."""
     limits: Limits = Limits()
+    opset: int | None = None
+    """The one to convert to."""
+    skip: tuple[str, ...] = ()
+    """Passes and rules."""
+    avoid: tuple[str, ...] = ()
+    """Ops and forms that may stay, but that no rule brings in unasked."""
+    lower: tuple[str, ...] = ()
+    """Ops and forms that are better spelt out, although they break no limit."""
+
+    @property
+    def restricts_ops(self) -> bool:
+        limits = self.limits
+        return bool(limits.allowed_ops or limits.forbidden_ops or limits.max_rank or limits.max_opset or self.lower)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from optimizer.errors import UsageError
 from optimizer.inputs.probes import InputSettings
 from optimizer.runtime.child import DEFAULT_TIMEOUT, Runtime
-from optimizer.runtime.launch import DEFAULT_BACKEND
 
 
 class VerifySettings(NamedTuple):
@@ -17,7 +16,6 @@ class VerifySettings(NamedTuple):
     custom_op_libraries: Sequence[Path] = ()
     timeout: float = DEFAULT_TIMEOUT
     """Seconds that the runtime may take to load a model, or to run it once."""
-    backend: str = DEFAULT_BACKEND
     failure_path: Path | None = None
     """Where to save the inputs that show a mismatch."""
 
@@ -29,4 +27,4 @@ class VerifySettings(NamedTuple):
         for library in self.custom_op_libraries:
             if not library.is_file():
                 raise UsageError(f"--custom-op-library: {library} is not a file")
-        return Runtime(self.backend, self.timeout, self.custom_op_libraries, any_opset=True)
+        return Runtime(None, self.timeout, self.custom_op_libraries, any_opset=True)

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 from optimizer.inputs.datasets import Feeds, save_feeds
 
 Verdict: TypeAlias = Literal["passed", "failed", "inconclusive"]
+_BY_DISTANCE = ("identical", "agrees", "amplifies rounding", "differs")
 
 
 @dataclass
@@ -51,6 +52,16 @@ class Verification:
         for output in self.outputs:
             if output["status"] == "differs":
                 output["status"] = "amplifies rounding"
+
+    def add_stage_before(self, earlier: "Verification", stage: str) -> None:
+        """Speak for a stage that led to this one's reference as well. The errors of the two add up."""
+        self.message = f"{stage}: {earlier.message}; the rest: {self.message}"
+        ours, theirs = self.coverage, earlier.coverage
+        self.coverage = Coverage(*(getattr(ours, way) + getattr(theirs, way) for way in vars(ours)))
+        for own, before in zip(self.outputs, earlier.outputs, strict=False):
+            own["status"] = max(own["status"], before["status"], key=_BY_DISTANCE.index)
+            for key in ("max_abs_error", "max_rel_error"):
+                own[key] = None if None in (own[key], before[key]) else own[key] + before[key]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -71,6 +71,16 @@ class Verifier(AbstractContextManager["Verifier"]):
             except (CrashError, HangError) as error:
                 return _inconclusive(report, f"{brief(error)} on the result; {baseline.remedy(error)}")
 
+    def amplifies_rounding(self, reruns: list[Rerun]) -> bool:
+        """Whether the original's outputs move as far as in these reruns when it is rounded differently."""
+        from optimizer.verify.local.amplification import first_unexplained
+        from optimizer.verify.local.check import LocalCheck
+        from optimizer.verify.local.history import Anchors
+
+        local = LocalCheck(self.baseline, self._model, Anchors(), [], lambda node: False)
+        places = [value for node in self.baseline.nodes for value in node.outputs]
+        return first_unexplained(local, self._model, reruns, places) is None
+
     def _pass_identical(self, report: Verification) -> Verification:
         """Nothing can differ, but exit 0 also says that the file works."""
         baseline, message = self.baseline, "the result is identical to the original"

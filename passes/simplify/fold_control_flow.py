@@ -11,8 +11,8 @@ from optimizer.graph.tensor import numpy_dtype
 from optimizer.ops.analyses.sameness import Content, graph_key
 from optimizer.ops.traits import MEASURES, RECURRENT, has_common_type
 from optimizer.rewrite import Context, Pass, Patch, Refusal, graph_rule, require, rule
+from optimizer.rewrite.loops import unrolled
 from optimizer.shapes.contradictions import contradiction_in
-from optimizer.shapes.control import control_shapes
 
 from . import containers
 
@@ -72,7 +72,7 @@ def _take_only_branch(node: Node, condition: bool) -> Patch:
     # The index is 0 for the branch that stays, and out of range for the other.
     is_other = patch.op("Not", node.input()) if condition else node.input()
     index = patch.op("Cast", is_other, to=TensorProto.INT64)
-    index = index if index.shape == () else patch.op("Reshape", index, shape=[])
+    index = index if index.shape == () else patch.op("Squeeze", index)
     stacked = [patch.op("Unsqueeze", value, axes=[0]) for value in results]
     return patch.replace_each(node.outputs, [patch.op("Gather", x, index, name="unsupported_branch") for x in stacked])
 
@@ -162,15 +162,7 @@ def inline_single_iteration(node: Node) -> Patch | None:
     if not (starts and stops):
         return None
     patch = Patch(node)
-    counter_shape, flag_shape = control_shapes(node)
-    if counter_shape is None or flag_shape is None:
-        raise Refusal("its counter or condition is not known to be a scalar or a vector")
-    counter = patch.constant(np.zeros((1,) * len(counter_shape)), TensorProto.INT64)
-    flag = patch.constant(np.ones((1,) * len(flag_shape)), TensorProto.BOOL)
-    results = patch.inline(body, [counter, flag, *node.inputs[2:]])[1:]
-    carried = len(node.inputs) - 2
-    stacked = [patch.op("Unsqueeze", value, axes=[0]) for value in results[carried:]]
-    return patch.replace_each(node.outputs, [*results[:carried], *stacked])
+    return patch.replace_each(node.outputs, unrolled(patch, node, 1))
 
 
 FOLD_CONTROL_FLOW = Pass(

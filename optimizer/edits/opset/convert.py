@@ -1,10 +1,12 @@
 """Converting a whole model: its graphs, its functions and its header."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
+from optimizer.edits.opset.ir_version import oldest_ir_version
 from optimizer.edits.opset.nodes import convert_node
 from optimizer.errors import UsageError
 from optimizer.graph import Graph, Node, Refusal
@@ -20,8 +22,16 @@ OLDEST_OPSET = 7
 """onnxruntime runs nothing older, and broadcasting worked in another way."""
 
 
-def convert_opset(skeleton: Skeleton, version: int, vet: _Vetting = lambda node, version: None) -> Skeleton:
-    """A copy of the model at another version of the standard domain. `vet` may refuse to take a node there."""
+def convert_opset(
+    skeleton: Skeleton,
+    version: int,
+    vet: _Vetting = lambda node, version: None,
+    excuses: Mapping[str, str] | None = None,
+) -> Skeleton:
+    """A copy of the model at another version of the standard domain.
+
+    `vet` may refuse to take a node there. `excuses` say, by a node's label, why it was not spelt out beforehand.
+    """
     newest, own = defs.onnx_opset_version(), standard_opset(skeleton.proto)
     if not OLDEST_OPSET <= version <= newest:
         raise UsageError(f"cannot convert to opset {version}; choose one from {OLDEST_OPSET} to {newest}")
@@ -35,9 +45,11 @@ def convert_opset(skeleton: Skeleton, version: int, vet: _Vetting = lambda node,
     model = build_model(Skeleton(proto, skeleton.blobs))
     gains_initializers = False
     for graph in reversed(list(model.graph.graphs())):  # inner ones first, since a converted node copies its subgraphs
-        gains_initializers |= _convert_graph(graph, version, vet)
+        gains_initializers |= _convert_graph(graph, version, vet, excuses or {})
         _forget_placeholder_sizes(graph.proto, proto.graph)
     _set_versions(proto, version, gains_initializers)
+    if version < own:
+        proto.ir_version = min(proto.ir_version, oldest_ir_version(proto, model))
     return Skeleton(proto, skeleton.blobs)
 
 
@@ -49,7 +61,7 @@ def _copy_without_functions(source: ModelProto) -> ModelProto:
     return inlined(source)
 
 
-def _convert_graph(graph: Graph, version: int, vet: _Vetting) -> bool:
+def _convert_graph(graph: Graph, version: int, vet: _Vetting, excuses: Mapping[str, str]) -> bool:
     """Returns whether the graph has gained initializers."""
     nodes: list[NodeProto] = []
     is_changed = False
@@ -60,6 +72,7 @@ def _convert_graph(graph: Graph, version: int, vet: _Vetting) -> bool:
         except Refusal as refusal:
             raise UsageError(
                 f"cannot convert {node.op} node '{node.label}' from opset {node.opset} to {version}: {refusal.reason}"
+                + (f". It cannot be spelt in other ops: {excuses[node.label]}" if node.label in excuses else "")
             ) from None
         is_changed |= converted is not None
         nodes += converted or [node.proto]
@@ -87,7 +100,7 @@ def _forget_placeholder_sizes(graph: GraphProto, main: GraphProto) -> None:
     interface = {dim.dim_param for info in (*main.input, *main.output) for dim in info.type.tensor_type.shape.dim}
     for info in graph.value_info:
         for dim in info.type.tensor_type.shape.dim:
-            if dim.dim_param.startswith("unk__") and dim.dim_param not in interface:
+            if re.fullmatch(r"unk__\d+", dim.dim_param) and dim.dim_param not in interface:
                 dim.ClearField("dim_param")
 
 

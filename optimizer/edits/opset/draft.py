@@ -9,6 +9,7 @@ from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
 from optimizer.graph import Array, Node, Shape, Value, require
 from optimizer.graph.attributes import decode_attribute, encode_attribute
+from optimizer.graph.names import Names
 from optimizer.graph.operands import constant_array, known_shape
 from optimizer.graph.schemas import attribute_defaults, attribute_types
 from optimizer.graph.tensor import numpy_dtype
@@ -18,7 +19,10 @@ from optimizer.ops.elements import numbers
 class Draft:
     """An editable copy of a node, and the nodes that go before and after it. Those are made for the final opset."""
 
-    def __init__(self, node: Node, target: int) -> None:
+    def __init__(self, node: Node, target: int, rehearses: bool = False) -> None:
+        """A rehearsal makes up its own names, so it takes a node that is only proposed, and leaves no trace."""
+        names = {value: str(id(value)) if rehearses else value.name for value in (*node.reads(), *node.outputs)}
+        self._names = Names() if rehearses else node.model.value_names
         self.node = node
         self.target = target
         self.rises = node.opset < target
@@ -26,24 +30,28 @@ class Draft:
         """The opset that the draft has reached."""
         self.next_opset = node.opset
         self.op = node.op
-        self.inputs = list(node.proto.input)
-        self.outputs = list(node.proto.output)
+        self.inputs = [names[value] if value else "" for value in node.inputs]
+        self.outputs = [value.name and names[value] for value in node.outputs]
         self.attributes: dict[str, AttributeProto] = {each.name: each for each in node.proto.attribute}
-        self.values = {value.name: value for value in (*node.inputs, *node.outputs) if value and value.name}
+        self.values = {name: value for value, name in names.items() if name}
         self.constants: dict[str, Array] = {}
         self._before: list[NodeProto] = []
         self._after: list[NodeProto] = []
+        self._start = self._parts()
 
-    def nodes(self) -> list[NodeProto] | None:
-        """What stands for the node now, or None if nothing has changed."""
-        old, attributes = self.node.proto, list(self.attributes.values())
-        parts = (self.op, self.inputs, self.outputs, attributes)
-        if parts == (old.op_type, list(old.input), list(old.output), list(old.attribute)):
-            return None
-        new = deepcopy(old)
+    @property
+    def is_changed(self) -> bool:
+        return self._parts() != self._start
+
+    def _parts(self) -> object:
+        return self.op, list(self.inputs), list(self.outputs), list(self.attributes.values())
+
+    def nodes(self) -> list[NodeProto]:
+        """What stands for the node now."""
+        new = deepcopy(self.node.proto)
         new.op_type, new.input[:], new.output[:] = self.op, self.inputs, self.outputs
         del new.attribute[:]
-        new.attribute.extend(attributes)
+        new.attribute.extend(self.attributes.values())
         nodes = [*self._before, new, *self._after]
         constants = [
             helper.make_node("Constant", [], [name], value=numpy_helper.from_array(array))
@@ -109,7 +117,7 @@ class Draft:
         self._after.insert(0, helper.make_node(op, [self.outputs[0], *other_inputs], [result], **attributes))
 
     def _fresh_name(self) -> str:
-        return self.node.model.value_names.fresh(f"{self.node.label}@opset")
+        return self._names.fresh(f"{self.node.label}@opset")
 
 
 def known_dtype(value: Value) -> int:

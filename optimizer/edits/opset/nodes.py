@@ -14,12 +14,23 @@ from optimizer.graph.schemas import STANDARDIZED, attribute_defaults, attribute_
 
 def convert_node(node: Node, version: int) -> list[NodeProto] | None:
     """The nodes that stand for this one at another opset, or None if it stays as it is. It needs inferred shapes."""
+    draft = _converted(node, version, False)
+    return draft.nodes() if draft and draft.is_changed else None
+
+
+def rehearse_conversion(node: Node, version: int) -> bool:
+    """Whether the node would change. Refuses as `convert_node` does."""
+    draft = _converted(node, version, True)
+    return draft is not None and draft.is_changed
+
+
+def _converted(node: Node, version: int, rehearses: bool) -> Draft | None:
     old, new = find_schema(node.op, node.opset), find_schema(node.op, version)
     if (old and old.since_version) == (new and new.since_version):
         return None
     require(new, "that opset has no such op")
     require(old or node.op in STANDARDIZED, "it is a custom op, and would become the standard op of that name")
-    draft = Draft(node, version)
+    draft = Draft(node, version, rehearses)
     if old is None:
         draft.opset = STANDARDIZED[node.op]
     while revision := _next_revision(draft.op, draft.opset, version):
@@ -29,7 +40,7 @@ def convert_node(node: Node, version: int) -> list[NodeProto] | None:
     fit_signature(draft, new)
     if draft.op != "Constant":  # one of a type that the opset lacks becomes an initializer
         check_types(draft, old, new)
-    return draft.nodes()
+    return draft
 
 
 @cache

@@ -15,6 +15,9 @@ from optimizer.graph.names import Names
 from optimizer.graph.proto.declarations import innermost
 from optimizer.graph.proto.read import subgraph_protos
 
+_UNBINDING = "unk__"
+"""tract takes a name with this start for any size. It refuses any other that differs from the name it infers."""
+
 
 def declared_names(value: Value) -> list[str]:
     """What a graph's input or output calls each of its axes. Empty for any other value."""
@@ -91,4 +94,4 @@ class _Renaming:
         if not depends_on_data(size) and self._claims.keys().isdisjoint(map(from_atom, leaves(size))):
             return None
         claim = self._claims.get(arguments("broadcast", size)[0])
-        return self._names.fresh(claim if isinstance(claim, str) and claim.isidentifier() else "size")
+        return self._names.fresh(_UNBINDING + (claim if isinstance(claim, str) and claim.isidentifier() else "size"))

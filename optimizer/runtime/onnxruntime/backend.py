@@ -2,12 +2,13 @@
 
 import ctypes
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import onnxruntime as ort
 
 from optimizer.runtime import errors
-from optimizer.runtime.backend import LoadOptions
+from optimizer.runtime.backend import PROFILED_RUNS, Backend, LoadOptions, ModelFile
 
 _PROVIDERS = ["CPUExecutionProvider"]
 _OLDEST_RELEASE = (1, 23)
@@ -37,7 +38,7 @@ _SIGNS: dict[str, type[errors.RunError]] = {
 _SIGNS_OF_A_LACK = ("NOT_IMPLEMENTED", "not supported", "Unsupported model IR", "is till opset", "xternal")
 
 
-class OnnxRuntime:
+class OnnxRuntime(Backend):
     def __init__(self) -> None:
         self._session: Any = None
         try:
@@ -48,9 +49,14 @@ class OnnxRuntime:
         except Exception as error:
             raise self.explain(error) from None
 
-    def load(self, model: bytes, folder: str | None, options: LoadOptions) -> None:
+    def open(self, model: ModelFile, options: LoadOptions) -> None:
+        self.load(model.path, None, options)
+
+    def load(self, model: bytes | str, folder: str | None, options: LoadOptions, profile: str = "") -> None:
+        """`folder` is where the locations of external data start, and `profile` how the name of a profile does."""
         self._session = None
         settings = ort.SessionOptions()
+        settings.enable_profiling, settings.profile_file_prefix = bool(profile), profile
         settings.log_severity_level = 4
         settings.enable_mem_reuse = options.reuses_buffers
         settings.intra_op_num_threads = options.threads or 0
@@ -87,6 +93,24 @@ class OnnxRuntime:
             content = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
             results[name] = value.element_type(), tuple(value.shape()), content
         return [results[output.name] for output in outputs]
+
+    def profile(self, model: ModelFile, options: LoadOptions, feeds: dict[str, Any]) -> Iterable[tuple[str, float]]:
+        import json
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="opt-") as folder:
+            self.load(model.path, None, options, f"{folder}/profile")
+            for _ in range(1 + PROFILED_RUNS):
+                self.run(feeds)
+            with open(self._session.end_profiling(), encoding="utf-8", errors="replace") as file:
+                events = json.load(file, strict=False)
+        first = next(event for event in events if event["name"] == "model_run")
+        return [
+            (event["args"]["op_name"], event["dur"] / 1e6 / PROFILED_RUNS)
+            for event in events
+            if event["cat"] == "Node" and event["ts"] > first["ts"] + first["dur"]
+            if event["args"]["op_name"] not in ("If", "Loop", "Scan")  # their bodies' nodes are listed
+        ]
 
     def explain(self, error: Exception) -> errors.RunError:
         text = str(error) or type(error).__name__

@@ -7,8 +7,8 @@ from copy import deepcopy
 from onnx import FunctionProto, ModelProto, NodeProto, helper
 
 from optimizer.graph import Node
-from optimizer.graph.proto.functions import FunctionKey, callee_key, function_key, functions_with
-from optimizer.graph.proto.read import nested_node_protos
+from optimizer.graph.proto.functions import FunctionKey, all_node_protos, callee_key, function_key, functions_with
+from optimizer.graph.proto.read import nested_node_protos, remove_where
 from optimizer.graph.proto.write import Skeleton
 from optimizer.graph.schemas import STANDARD_DOMAINS
 from optimizer.ops.traits import RANDOM
@@ -104,6 +104,20 @@ class Seeds:
 
     def _of_node(self, node: Node) -> int:
         return self._inherited.get(node) or _seed(node.proto, self._scope(node))
+
+
+def without_noise(model: Skeleton) -> Skeleton | None:
+    """A copy whose random ops give the middle of their range. None if one of them has no setting for that."""
+    copy = model.copy()
+    for node in filter(_is_random, all_node_protos(copy.proto)):
+        if not node.op_type.startswith("Random") or any(each.ref_attr_name for each in node.attribute):
+            return None
+        given = {"low": 0.0, "high": 1.0} | {each.name: each.f for each in node.attribute}
+        middle = (given["low"] + given["high"]) / 2
+        settings = {"scale": 0.0} if "Normal" in node.op_type else {"low": middle, "high": middle}
+        remove_where(node.attribute, lambda each: each.name in ("scale", "low", "high"))
+        node.attribute.extend(helper.make_attribute(*setting) for setting in settings.items())
+    return copy
 
 
 def _is_random(node: NodeProto) -> bool:

@@ -128,12 +128,14 @@ def merge_concats(node: Node) -> Patch | None:
 
 @rule("Concat")
 def rejoin_split(node: Node) -> Patch | None:
-    """Concat(Split(x)) = x, also among other operands."""
+    """Concat(Split(x)) = x, also among other operands, if the Split then goes."""
     operands: list[Value | None] = []
     for split, group in groupby(node.inputs, lambda value: value.made_by("Split") if value else None):
         parts = list(group)
         is_whole = split is not None and len(parts) > 1 and parts == split.outputs and axis_of(split) == axis_of(node)
-        operands += [split.input(0)] if split and is_whole else parts
+        # Beside a Split that stays, the Concat would copy as much as before, and OpenVINO could not work in place.
+        is_gain = len(parts) == len(node.inputs) or all(part and part.only_reader is node for part in parts)
+        operands += [split.input(0)] if split and is_whole and is_gain else parts
     return _with_fewer_operands(Patch(node), node, operands)
 
 

@@ -41,7 +41,8 @@ def require_op(op: str, source: Value) -> None:
     """Refuse unless `op` can run on `source`. Call it last, so that its advice is known to help."""
     opset, needed = source.graph.model.opset, FIRST_OPSET.get(op, 1)
     require_kernel(op, source.dtype, opset)
-    require(opset >= needed, f"it is {op}, which opset {opset} lacks", opset=needed)
+    if opset < needed:
+        raise Refusal(f"it is {op}, which opset {opset} lacks", opset=needed).about(op)
 
 
 def minding_steps(inner: Rule) -> Rule:

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from optimizer.graph import Dim, Graph, Node, Value
 from optimizer.ops.floors import are_positive
-from optimizer.rewrite import Context, Patch, require
+from optimizer.rewrite import Context, Patch, Refusal
 
 from ...chains.transposes import Layout
 from ..layouts import HEADS, Move, View, destinations, find_move, make_layout, origins
@@ -110,7 +110,8 @@ def require_filled(sizes: Iterable[Dim], graph: Graph, context: Context[None]) -
     if are_positive(graph, sizes):
         return
     reason = "onnxruntime's Attention refuses an empty batch or sequence"
-    require(context.is_asked_for, reason, opset=graph.model.opset)
+    if not context.is_asked_for:
+        raise Refusal(reason, opset=graph.model.opset).about("Attention")
     context.notes.append(
         "the result has Attention, which refuses an empty batch or sequence in onnxruntime; "
         "pass --skip recognize-attention if the model is given those"

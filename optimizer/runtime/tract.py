@@ -1,0 +1,37 @@
+"""tract as a backend."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import tract
+
+from optimizer.runtime.backend import Backend, LoadOptions, ModelFile
+from optimizer.runtime.errors import RunError
+
+
+class Tract(Backend):
+    def __init__(self) -> None:
+        os.environ["RUST_BACKTRACE"] = "0"  # or each message holds one
+
+    def open(self, model: ModelFile, options: LoadOptions) -> None:
+        if (options.threads or 1) > 1:
+            raise RunError("its Python package runs on one thread only")
+        self._inputs = model.inputs
+        self._runnable = tract.onnx().load(model.path).into_model().into_runnable()
+
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        return [tensor.to_numpy().copy() for tensor in self._runnable.run([feeds[name] for name in self._inputs])]
+
+    def profile(self, model: ModelFile, options: LoadOptions, feeds: dict[str, Any]) -> Iterable[tuple[str, float]]:
+        self.open(model, options)
+        nodes = json.loads(self._runnable.profile_json([feeds[name] for name in self._inputs]))["nodes"]
+        return [(node["op_name"], node.get("secs_per_iter", 0.0)) for node in nodes]
+
+    def explain(self, error: Exception) -> RunError:
+        typed = super().explain(error)
+        if unknown := re.search(r"Unimplemented\((\w+)\)", str(error)):
+            typed.op = unknown[1]
+        return typed

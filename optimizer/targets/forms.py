@@ -1,0 +1,96 @@
+"""Uses of an op that some runtime refuses or runs slowly, although it has the op. Profiles list them beside ops."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from optimizer.graph import Node, Refusal
+from optimizer.graph.operands import known_shape
+from optimizer.graph.windows import windows_of
+from optimizer.ops.arguments import axis_of, pad_amounts
+from optimizer.ops.elements import dims_operand
+from optimizer.ops.floors import ordered
+from optimizer.ops.traits import POOLS
+
+
+class Form(NamedTuple):
+    ops: Collection[str]
+    description: str
+    holds: Callable[[Node], object]
+
+
+FORMS: dict[str, Form] = {}
+
+
+def _form(*ops: str) -> Callable[[Callable[[Node], object]], None]:
+    """The form's name is the function's, with hyphens, and its description is the docstring."""
+    return lambda holds: FORMS.update({holds.__name__.replace("_", "-"): Form(ops, holds.__doc__ or "", holds)})
+
+
+def forms_of(node: Node) -> Iterator[str]:
+    for name, form in _forms_by_op(node.op):
+        with suppress(Refusal):  # its arguments are not known
+            if form.holds(node):
+                yield name
+
+
+@cache
+def _forms_by_op(op: str) -> list[tuple[str, Form]]:
+    return [(name, form) for name, form in FORMS.items() if op in form.ops]
+
+
+@_form("Pad")
+def negative_pads(pad: Node) -> bool:
+    """Pad with negative pads"""
+    return any(isinstance(amount, int) and amount < 0 for pair in pad_amounts(pad) for amount in pair)
+
+
+@_form("Pad")
+def computed_fill(pad: Node) -> bool:
+    """Pad with a computed fill value"""
+    fill = pad.optional_input(2)
+    return fill is not None and fill.const is None
+
+
+@_form("Pad")
+def reflecting_pad(pad: Node) -> bool:
+    """Pad in reflect mode"""
+    return bool(pad.attr("mode") == "reflect")
+
+
+@_form(*POOLS)
+def short_pool_input(pool: Node) -> bool:
+    """padded pool whose input may be shorter than its kernel"""
+    axes = zip(windows_of(pool), known_shape(pool.input())[2:], strict=False)
+    return any((each.begin or each.end) and not ordered(pool.graph, each.span, size) for each, size in axes)
+
+
+@_form("MaxPool")
+def one_sided_max_pool(pool: Node) -> bool:
+    """MaxPool that is padded on one side only"""
+    return any(bool(window.begin) != bool(window.end) for window in windows_of(pool))
+
+
+@_form("Reshape")
+def scalar_reshape(reshape: Node) -> bool:
+    """Reshape to a scalar"""
+    return reshape.output.shape == ()
+
+
+@_form("Unsqueeze")
+def multi_axis_unsqueeze(unsqueeze: Node) -> bool:
+    """Unsqueeze of several axes"""
+    return len(dims_operand(unsqueeze, "axes") or ()) > 1
+
+
+@_form("Softmax")
+def inner_softmax(softmax: Node) -> bool:
+    """Softmax along another axis than the last"""
+    return softmax.opset >= 13 and axis_of(softmax) != len(known_shape(softmax.input())) - 1
+
+
+@_form("HardSigmoid")
+def gated_hard_sigmoid(gate: Node) -> bool:
+    """HardSigmoid that gates its own input, as in x * HardSigmoid(x)"""
+    return gate.input().only_reader is None and any(reader.op in ("Div", "Mul") for reader in gate.input().readers)
