@@ -72,6 +72,12 @@ def one_sided_max_pool(pool: Node) -> bool:
     return any(bool(window.begin) != bool(window.end) for window in windows_of(pool))
 
 
+@_form("Conv", "ConvTranspose")
+def conv_1d(conv: Node) -> bool:
+    """Conv or ConvTranspose with one spatial axis"""
+    return conv.input().rank == 3
+
+
 @_form("Reshape")
 def scalar_reshape(reshape: Node) -> bool:
     """Reshape to a scalar"""

@@ -38,6 +38,11 @@ def _reasons(node: Node, target: Target, functions: set[FunctionKey]) -> Iterato
         yield "it calls a function, whose nodes are not checked; run inline-functions first"
     yield from hardware_obstacles(node, target)
     inputs = [value for value in node.inputs if value and value.is_input and value not in value.graph.initializers]
+    if limits.fixed_shapes:  # named where a size starts to be dynamic, not at every node after it
+        is_source = all(value.static_shape is not None for value in node.reads())
+        for value in (*inputs, *(output for output in node.outputs if is_source and output.uses)):
+            if value.static_shape is None:
+                yield f"the shape of '{value.name}' is not fixed" + "; pass --input-shape" * value.is_input
     if limits.max_batch or limits.max_batch_with_state:
         batches = [value.shape[0] for value in inputs if value.shape and len(value.shape) > 1]
         unranked = [value for value in (*inputs, *_row_source(node)) if value.shape is None]

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from optimizer.graph import Node, Refusal
 from optimizer.ops.traits import RESHAPES
 from optimizer.targets.forms import FORMS, forms_of
+from optimizer.targets.myriad import myriad_refusals
 from optimizer.targets.target import Target
 
 RANK = "rank"
@@ -29,6 +30,8 @@ def lacks(node: Node, target: Target) -> dict[str, str]:
     if limits.allowed_ops is not None and node.op not in limits.allowed_ops:
         missing = [node.op]
     found = {name: f"the target has no {described(name)}" for name in missing}
+    if limits.myriad_exceptions and not missing:
+        found |= {kind: f"the compiler takes no {kind}" for kind in myriad_refusals(node)}
     if limits.max_rank and (rank := _highest_rank(node)) > limits.max_rank:
         key = RANK if node.op in RESHAPES else f"{RANK} of {node.op}"
         found[key] = f"it has a tensor of rank {rank}, above the limit of {limits.max_rank}"

@@ -152,6 +152,8 @@ PROFILE: Schema = {
         "forbidden_ops": _ops,
         "max_rank": _limit,
         "max_opset": _limit,
+        "fixed_shapes": _flag,
+        "myriad_exceptions": _flag,
         "max_batch": _limit,
         "max_batch_with_state": _limit,
         "max_elements": _limit,

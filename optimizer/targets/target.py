@@ -42,6 +42,9 @@ class Limits(NamedTuple):
     max_rank: int | None = None
     max_opset: int | None = None
     """The device reads each node as this opset defines it, whichever opset the model names."""
+    fixed_shapes: bool = False
+    myriad_exceptions: bool = False
+    """Whether the types, ranks and settings that the Myriad compiler refuses are ruled out."""
     max_batch: int | None = None
     max_batch_with_state: int | None = None
     max_elements: int | None = None

@@ -2,7 +2,8 @@
 
 from optimizer.rewrite import Pass
 
-from . import activations, arithmetic, attention, bodies, indexing, loops, normalizations  # noqa: F401 (they fill RULES)
+# These fill RULES.
+from . import activations, arithmetic, attention, bodies, indexing, loops, normalizations, windows  # noqa: F401
 from .ranks import merge_axes
 from .speller import RULES, Options
 

@@ -27,6 +27,12 @@ def spell_comparison(s: Speller, node: Node) -> Value:
     return s("Or", s(strict, *node.inputs), s("Equal", *node.inputs))
 
 
+@spelling("Or")
+def spell_or(s: Speller, node: Node) -> Value:
+    """Or(a, b) = Not(And(Not(a), Not(b)))"""
+    return s("Not", s("And", *(s("Not", value) for value in node.reads())))
+
+
 @spelling("IsNaN")
 def spell_is_nan(s: Speller, node: Node) -> Value:
     """IsNaN(x) = Not(x == x)"""

@@ -43,7 +43,13 @@ class Draft:
     def is_changed(self) -> bool:
         return self._parts() != self._start
 
-    def _parts(self) -> object:
+    @property
+    def reads_differently(self) -> bool:
+        """Whether more has changed than that attributes were dropped, which an older reader would ignore."""
+        *ports, attributes = self._start
+        return [*self._parts()[:3]] != ports or any(each not in attributes for each in self.attributes.values())
+
+    def _parts(self) -> tuple[str, list[str], list[str], list[AttributeProto]]:
         return self.op, list(self.inputs), list(self.outputs), list(self.attributes.values())
 
     def nodes(self) -> list[NodeProto]:

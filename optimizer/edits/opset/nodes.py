@@ -19,9 +19,9 @@ def convert_node(node: Node, version: int) -> list[NodeProto] | None:
 
 
 def rehearse_conversion(node: Node, version: int) -> bool:
-    """Whether the node would change. Refuses as `convert_node` does."""
+    """Whether a reader of that opset would take the node for another. Refuses as `convert_node` does."""
     draft = _converted(node, version, True)
-    return draft is not None and draft.is_changed
+    return draft is not None and draft.reads_differently
 
 
 def _converted(node: Node, version: int, rehearses: bool) -> Draft | None:
