@@ -1,4 +1,4 @@
-"""The commands that write no model: compare, inspect, plan and passes."""
+"""The commands that write no model: bench, compare, inspect, plan and passes."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,6 +11,37 @@ from optimizer.runtime import launch
 
 from . import options
 from .terminal import progress, show, show_error, show_verbatim
+
+
+@click.command()
+@click.argument("model", type=options.PATH)
+@click.argument("other", type=options.PATH, required=False)
+@options.target_option
+@click.option("--threads", type=int, metavar="N", help="Threads of the runtime. Default: its own choice.")
+@click.option("--seconds", type=float, help="How long to time each model. Default: 1.")
+@click.option("--profile", is_flag=True, help="Also list the ops that take the time.")
+@options.shape_options
+@options.run_options
+@options.json_option
+@options.config_option
+def bench(model: str, other: str | None, as_json: bool, **settings: Any) -> None:
+    """Measure latency, start-up time and memory in the target's runtime, each model in a fresh process.
+
+    Two models take turns on the same inputs, and get a ratio.
+    """
+    launch.prestart()
+    import json
+
+    from optimizer import api
+
+    from .timings import show_timings
+
+    with progress(model, not as_json) as on_progress:
+        measured = api.bench(model, other, progress=on_progress, **settings)
+    if as_json:
+        show_verbatim(json.dumps(measured, indent=1) + "\n")
+    else:
+        show_timings(measured)
 
 
 @click.command()
@@ -58,7 +89,7 @@ def compare(
 @options.target_options
 @click.option("--strict", is_flag=True, help="Exit 4 if the model breaks a limit of the target.")
 @options.shape_options
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.json_option
 @options.config_option
 def inspect(model: str, strict: bool, as_json: bool, **settings: Any) -> None:
     """Show a model's interface, ops, size, MACs, peak activation memory, and the target limits that it breaks."""

@@ -12,6 +12,7 @@ CONFIG_PATH = "opt.config"
 """The key under which the context's `meta` holds the file that was read."""
 _DEFAULT_COMMAND_ONLY = ("output", "reports")
 """A setting of these would make one command overwrite the files of another."""
+_BENCH_ONLY = ("threads", "seconds", "profile")
 
 
 def apply_config(context: click.Context, parameter: click.Parameter, given: str | None) -> None:
@@ -26,7 +27,9 @@ def apply_config(context: click.Context, parameter: click.Parameter, given: str 
     assert optimize is not None
     options = {
         _key(spelling): (option, spelling in option.secondary_opts)
-        for option in optimize.params
+        for command in (*getattr(root, "commands", {}).values(), optimize)
+        for option in command.params
+        if command is optimize or option.name in _BENCH_ONLY
         if isinstance(option, click.Option) and option.expose_value
         for spelling in (*option.opts, *option.secondary_opts, option.name or "")
     }

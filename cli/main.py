@@ -13,7 +13,7 @@ from click.shell_completion import CompletionItem
 
 from optimizer.errors import explained
 
-from .commands import compare, inspect, passes, plan
+from .commands import bench, compare, inspect, passes, plan
 from .optimize import optimize
 from .terminal import show_error
 
@@ -57,7 +57,9 @@ class _Commands(click.Group):
 
 
 optimize.context_class = _Context
-opt = _Commands("opt", [compare, inspect, passes, plan], context_settings={"help_option_names": ["-h", "--help"]})
+opt = _Commands(
+    "opt", [bench, compare, inspect, passes, plan], context_settings={"help_option_names": ["-h", "--help"]}
+)
 
 
 def _terminate(number: int, frame: object) -> NoReturn:

@@ -19,6 +19,7 @@ _BY_SEVERITY = (0, WOULD_CHANGE, 4, 3, 2, 1)
 
 _EPILOG = """\b
 Other commands:
+  opt bench A [B]     Latency, start-up time and memory in the target's runtime
   opt compare A B     Are two models equivalent?
   opt inspect MODEL   Interface, ops, size, MACs, peak memory, target limits
   opt plan MODEL      Static memory plan of a model as it is
@@ -54,7 +55,7 @@ Exit codes:
 @click.option("--inputs", multiple=True, metavar="NAME,...", help="Cut the model so that it starts at these tensors.")
 @click.option("--outputs", multiple=True, metavar="NAME,...", help="Cut the model so that it ends at these tensors.")
 @click.option("--freeze-initializers", is_flag=True, help="Make weights that are also graph inputs constant.")
-@click.option("--opset", type=int, metavar="N", help="Convert to this opset first.")
+@click.option("--opset", type=int, metavar="N", help="Convert to this opset, spelling out the ops that it lacks.")
 @click.option("--memory-budget", metavar="SIZE|min", help="Reorder and tile until activation memory fits, e.g. 32MB.")
 @click.option("--plan", type=options.PATH, metavar="FILE.json", help="Also write the result's memory plan.")
 @options.report_option

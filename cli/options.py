@@ -50,15 +50,16 @@ def _complete_targets(context: click.Context, parameter: click.Parameter, incomp
     return [*map(CompletionItem, names)] or [CompletionItem(incomplete, type="file")]
 
 
+target_option = click.option(
+    "--target",
+    default="cpu",
+    type=os.path.expanduser,
+    metavar="NAME|FILE.toml",
+    shell_complete=_complete_targets,
+    help="cpu (default, portable), onnxruntime, openvino, tract, opencv, vpu, cldnn, gna, or your own profile.",
+)
 target_options = _together(
-    click.option(
-        "--target",
-        default="cpu",
-        type=os.path.expanduser,
-        metavar="NAME|FILE.toml",
-        shell_complete=_complete_targets,
-        help="cpu (default), vpu, cldnn, gna, or your own profile.",
-    ),
+    target_option,
     click.option(
         "--state", multiple=True, metavar="OUT=IN", help="An output and an input that are one persistent buffer."
     ),
@@ -75,21 +76,16 @@ shape_options = _together(
     click.option("--dim", "dims", multiple=True, metavar="NAME=8", help="Fix a named dimension wherever it occurs."),
 )
 
-verification_options = _together(
+run_options = _together(
     click.option(
         "--input-data",
         multiple=True,
         type=PATH,
-        help="Real inputs to verify on: .npz, NAME=file.npy, or a test_data_set_N folder.",
+        help="Real inputs to run on: .npz, NAME=file.npy, or a test_data_set_N folder.",
     ),
-    click.option(
-        "--test-shape", "test_shapes", multiple=True, metavar="NAME:...", help="A shape for verification only."
-    ),
-    click.option("--rtol", type=float, help="Relative tolerance at the outputs. By default it suits each one."),
-    click.option("--atol", type=float, help="Absolute tolerance at the outputs. By default it scales with each."),
     click.option("--seed", type=int, default=0, help="Seed of the generated inputs."),
     click.option(
-        "--timeout", type=float, metavar="SECONDS", help="How long onnxruntime may take before it counts as hung."
+        "--timeout", type=float, metavar="SECONDS", help="How long a runtime may take before it counts as hung."
     ),
     click.option(
         "--custom-op-library",
@@ -98,11 +94,21 @@ verification_options = _together(
         type=PATH,
         help="A shared library with onnxruntime kernels for custom ops.",
     ),
+)
+
+verification_options = _together(
+    run_options,
+    click.option(
+        "--test-shape", "test_shapes", multiple=True, metavar="NAME:...", help="A shape for verification only."
+    ),
+    click.option("--rtol", type=float, help="Relative tolerance at the outputs. By default it suits each one."),
+    click.option("--atol", type=float, help="Absolute tolerance at the outputs. By default it scales with each."),
     click.option(
         "--failing-inputs", type=PATH, help="Where to save the inputs of a mismatch (.npz). Default: a temporary file."
     ),
 )
 
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 verify_option = click.option("--verify/--no-verify", default=True, help="Check the result with onnxruntime (default).")
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print errors only.")
 report_option = click.option(

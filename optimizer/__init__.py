@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from optimizer.errors import InconclusiveError, LimitError, MismatchError, ModelError, OptError, UsageError
 
 if TYPE_CHECKING:
-    from optimizer.api import Comparison, compare, inspect, optimize, plan
+    from optimizer.api import Comparison, bench, compare, inspect, optimize, plan
     from optimizer.result import Result
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "OptError",
     "Result",
     "UsageError",
+    "bench",
     "compare",
     "inspect",
     "optimize",

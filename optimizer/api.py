@@ -15,7 +15,7 @@ from optimizer.errors import VERDICT_ERRORS, InconclusiveError, OptError, explai
 from optimizer.io.load import ModelSource
 from optimizer.io.staging import Staging
 from optimizer.job import Job, execute_plan
-from optimizer.keywords import CompareKeywords, InspectKeywords, OptimizeKeywords, PlanKeywords
+from optimizer.keywords import BenchKeywords, CompareKeywords, InspectKeywords, OptimizeKeywords, PlanKeywords
 from optimizer.pipeline import load_target
 from optimizer.prepare import build_checked, check_shapes, edit_both, edit_interface, with_declared_state
 from optimizer.result import Result, load_any
@@ -85,6 +85,15 @@ def compare_with(
     if verification.verdict != "passed":
         report |= {"exit_code": VERDICT_ERRORS[verification.verdict].exit_code, "error": verification.message}
     return Comparison(verification.verdict, verification.message, report)
+
+
+def bench(model: AnyModel, other: AnyModel | None = None, **settings: Unpack[BenchKeywords]) -> facts.Report:
+    """Measured latency, start-up time and memory in the target's runtime. Two models take turns, and get a ratio."""
+    from optimizer.measurement import bench_models
+
+    parsed = Settings.from_keywords(settings, BenchKeywords.__annotations__)
+    models = [model] if other is None else [model, other]
+    return bench_models([load_any(each) for each in models], [_name(each) for each in models], parsed)
 
 
 def inspect(model: AnyModel, **settings: Unpack[InspectKeywords]) -> facts.Report:

@@ -36,6 +36,20 @@ class CompareKeywords(_Edits, total=False):
     progress: Callable[[str], None] | None
 
 
+class BenchKeywords(TypedDict, total=False):
+    target: PathLike | None
+    threads: int | None
+    seconds: float | None
+    profile: bool | None
+    input_shapes: ShapeSettings | None
+    dims: DimSettings | None
+    input_data: InputData | Sequence[InputData] | None
+    seed: int | None
+    timeout: float | None
+    custom_op_libraries: PathLike | Sequence[PathLike] | None
+    progress: Callable[[str], None] | None
+
+
 class PlanKeywords(InspectKeywords, CompareKeywords, total=False):
     output: PathLike | None
     verify: bool | None

@@ -58,7 +58,8 @@ def build_pipeline(target: Target, passes: Iterable[str | Pass] | None, opset: i
     together = _steps(target.pipeline if passes is None else (), target)
     in_order = _steps(target.passes if passes is None else list(passes), target)
     if passes is None and target.restricts_ops and LOWER not in (each.definition.name for each in together + in_order):
-        in_order[:0] = _steps([LOWER], target)
+        # Before a device's passes, which expect its ops. After a runtime's, which may do better with a node.
+        in_order.insert(len(in_order) if target.runtime else 0, *_steps([LOWER], target))
     lossy = [step for step in (*together, *in_order) if step.definition.lossy]
     together, in_order = ([step for step in steps if step not in lossy] for steps in (together, in_order))
     pipeline = Pipeline(together, in_order, passes is None, lossy)

@@ -52,6 +52,10 @@ class Settings(NamedTuple):
     custom_op_libraries: Sequence[PathLike] = ()
     failing_inputs: PathLike | None = None
 
+    threads: int | None = None
+    seconds: float = 1.0
+    profile: bool = False
+
     timeline: bool = False
     """Whether the report gets the live bytes and the buffers at each step, which the HTML report plots."""
     progress: Callable[[str], None] | None = None
@@ -70,10 +74,10 @@ class Settings(NamedTuple):
             key: _listed(item) if key in _LISTS else item for key, item in keywords.items() if item is not None
         }
         settings = cls(**given)
-        for name in ("rtol", "atol", "seed", "timeout"):
-            number = getattr(settings, name)
-            if number is not None and not (0 <= number < math.inf and (number or name != "timeout")):
-                raise UsageError(f"--{name} must be finite and {'positive' if name == 'timeout' else 'not negative'}")
+        for name in ("rtol", "atol", "seed", "timeout", "threads", "seconds"):
+            number, may_be_zero = getattr(settings, name), name not in ("timeout", "threads")
+            if number is not None and not (0 <= number < math.inf and (number or may_be_zero)):
+                raise UsageError(f"--{name} must be finite and {'not negative' if may_be_zero else 'positive'}")
         if not isinstance(settings.plan, bool | None):
             refuse_model_name(settings.plan)
         if (path := settings.failing_inputs) and os.path.isfile(path) and Path(path).suffix.lower() != ".npz":

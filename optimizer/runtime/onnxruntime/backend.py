@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -105,12 +106,12 @@ class OnnxRuntime(Backend):
             with open(self._session.end_profiling(), encoding="utf-8", errors="replace") as file:
                 events = json.load(file, strict=False)
         first = next(event for event in events if event["name"] == "model_run")
-        return [
-            (event["args"]["op_name"], event["dur"] / 1e6 / PROFILED_RUNS)
-            for event in events
-            if event["cat"] == "Node" and event["ts"] > first["ts"] + first["dur"]
-            if event["args"]["op_name"] not in ("If", "Loop", "Scan")  # their bodies' nodes are listed
-        ]
+        kernels: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for event in events:
+            if event["cat"] == "Node" and event["ts"] > first["ts"] + first["dur"]:
+                kernels[event["args"]["op_name"], event["name"]] += event["dur"] / 1e6 / PROFILED_RUNS
+        # The time of these is that of their bodies' nodes, which are listed.
+        return [(op, seconds) for (op, _), seconds in kernels.items() if op not in ("If", "Loop", "Scan")]
 
     def explain(self, error: Exception) -> errors.RunError:
         text = str(error) or type(error).__name__
