@@ -34,7 +34,8 @@ def main() -> None:
     _run(exporter, "-m", "benchmarks.corpus.download", corpus)
     _run(exporter, "-m", "benchmarks.corpus.export", corpus)
     python = _environment(corpus / "tools-venv", f"{_ROOT}[benchmarks]")
-    for benchmark in ("peers", "quality", "features", "budget", "faults"):
+    _run(python, "-m", "pip", "install", "--quiet", "--no-deps", "pnnx")  # its converter needs no PyTorch
+    for benchmark in ("peers", "quality", "runtimes", "opsets", "features", "budget", "faults"):
         _run(python, "-m", f"benchmarks.{benchmark}", corpus)
     for measurement in ("execute", "sizes", "copies"):
         _run(python, "-m", "benchmarks.plans", measurement, corpus)

@@ -115,7 +115,8 @@ class Job:
         self._steps = pipeline.steps
         original = reference, None if edited or loaded.is_result else loaded.path
         if (opset := self._opset_for(model)) != model.opset:
-            if any(lacks(node, self._target._replace(opset=opset, limits=Limits())) for node in model.graph.walk()):
+            goal, hides_ops = self._target._replace(opset=opset, limits=Limits()), bool(model.header.functions)
+            if opset < model.opset and (hides_ops or any(lacks(node, goal) for node in model.graph.walk())):
                 reference, verifier, converted = self._lower(model, opset, pipeline, reference, verifier)
             else:
                 converted = _converted(reference, opset)

@@ -15,7 +15,7 @@ from optimizer.graph.proto.write import model_to_skeleton
 from optimizer.graph.tensor import numpy_dtype
 from optimizer.io.layout import to_model_proto
 from optimizer.io.load import build_model, load, load_model
-from optimizer.pipeline import build_pipeline, load_target
+from optimizer.pipeline import build_pipeline, load_target, lowering_pipeline
 from optimizer.rewrite.driver import Rewriter
 from optimizer.runtime.backend import LoadOptions
 from optimizer.runtime.child import Runtime
@@ -67,13 +67,22 @@ def rewrite(
     """Run a pass or a list of them, by name or as objects. None runs the target's pipeline."""
     target = load_target(target) if isinstance(target, str) else target
     pipeline = build_pipeline(target, passes if passes is None or isinstance(passes, list) else [passes], opset)
-    graph = build_model(convert_opset(load(model).skeleton, opset, require_kernel_at)) if opset else load_model(model)
+    graph, fired = load_model(model), []
+    if opset and opset < graph.opset:
+        lowering = Rewriter(graph, target._replace(opset=opset), RUNTIME, skip)
+        lowering_pipeline(pipeline, target).run(lowering)
+        assert not lowering.faults, lowering.faults
+        fired = [each.rule for each in lowering.log]
+    if opset:
+        graph = build_model(convert_opset(model_to_skeleton(graph), opset, require_kernel_at))
     rewriter = Rewriter(graph, target, RUNTIME, skip, shuffle=shuffle)
     pipeline._replace(in_order=[*pipeline.in_order, *pipeline.lossy]).run(rewriter)
     assert not rewriter.faults, rewriter.faults
     reasons = [miss.reason for step in pipeline.steps for miss in step.missed]
     notes = [note for step in pipeline.steps for note in step.notes]
-    return Outcome(to_model_proto(model_to_skeleton(graph)), [each.rule for each in rewriter.log], reasons, notes)
+    return Outcome(
+        to_model_proto(model_to_skeleton(graph)), fired + [each.rule for each in rewriter.log], reasons, notes
+    )
 
 
 def check(

@@ -5,6 +5,7 @@ from contextlib import suppress
 from optimizer.graph import Node, Refusal, Shape, Value, require
 from optimizer.graph.dims import bounds
 from optimizer.graph.operands import operand
+from optimizer.graph.tensor import is_float
 from optimizer.ops.arguments import reshape_target
 from optimizer.ops.traits import has_common_type
 from optimizer.rewrite.patch import Patch
@@ -33,7 +34,7 @@ def reshape_to(patch: Patch, source: Value, shape: Shape | None, like: Node | No
         return source
     require(has_common_type(source), "runtimes have few ops for its type")
     new_axes = inserted_axes(own, shape) if own is not None and shape is not None else None
-    if new_axes and len(new_axes) == 1:
+    if new_axes and (len(new_axes) == 1 or not is_float(source.dtype)):
         return patch.op("Unsqueeze", source, axes=new_axes)
     if own is not None and shape is not None and (axes := inserted_axes(shape, own)):
         return patch.op("Squeeze", source, axes=axes)
@@ -44,7 +45,7 @@ def reshape_to(patch: Patch, source: Value, shape: Shape | None, like: Node | No
             target = reshape_target(own, shape, patch.graph)
             if 0 not in target or -1 not in target:  # one with both suits no other input, which blocks later merges
                 return patch.op("Reshape", source, shape=target)
-    if new_axes:  # only now, since not every runtime takes several
+    if new_axes:  # only now, since OpenCV 4 takes only one in a tensor that it computes
         return patch.op("Unsqueeze", source, axes=new_axes)
     if like is not None and like.op == "Reshape" and like.opset >= 14 and _spells_out_result(like):
         return patch.copy(like, [source, like.input(1)], allowzero=1).output

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from optimizer.graph import Node, Refusal
 from optimizer.graph.operands import known_shape
+from optimizer.graph.tensor import is_float
 from optimizer.graph.windows import windows_of
 from optimizer.ops.arguments import axis_of, pad_amounts
 from optimizer.ops.elements import dims_operand
 from optimizer.ops.floors import ordered
-from optimizer.ops.traits import POOLS
+from optimizer.ops.traits import POOLS, RECURRENT
 
 
 class Form(NamedTuple):
@@ -78,6 +79,18 @@ def conv_1d(conv: Node) -> bool:
     return conv.input().rank == 3
 
 
+@_form(*RECURRENT)
+def omitted_recurrent_output(layer: Node) -> bool:
+    """GRU, LSTM or RNN that leaves out an output"""
+    return sum(bool(value.name) for value in layer.outputs) < (3 if layer.op == "LSTM" else 2)
+
+
+@_form("Gemm")
+def transposing_gemm(gemm: Node) -> bool:
+    """Gemm that transposes its first operand"""
+    return bool(gemm.attr("transA"))
+
+
 @_form("Reshape")
 def scalar_reshape(reshape: Node) -> bool:
     """Reshape to a scalar"""
@@ -86,8 +99,8 @@ def scalar_reshape(reshape: Node) -> bool:
 
 @_form("Unsqueeze")
 def multi_axis_unsqueeze(unsqueeze: Node) -> bool:
-    """Unsqueeze of several axes"""
-    return len(dims_operand(unsqueeze, "axes") or ()) > 1
+    """Unsqueeze of floats on several axes"""
+    return is_float(unsqueeze.output.dtype) and len(dims_operand(unsqueeze, "axes") or ()) > 1
 
 
 @_form("Softmax")

@@ -51,10 +51,13 @@ def check_deployment(runtime: Runtime, verifier: Verifier, result: Stored, origi
     quiet = without_noise(result[0]), without_noise(original[0])
     if outcome.verdict != "passed" or quiet[0] is None or quiet[1] is None or not baseline.loads:
         return outcome
-    with baseline.settings.runtime() as reference:
-        reference.load(quiet[0])
-        names = [info.name for info in quiet[0].proto.graph.output]
-        usual = [Run(run.probe, dict(zip(names, reference.run(run.probe.feeds), strict=True))) for run in usual]
+    names = [info.name for info in result[0].proto.graph.output]
+    try:
+        with baseline.settings.runtime() as reference:
+            reference.load(quiet[0])
+            usual = [Run(run.probe, dict(zip(names, reference.run(run.probe.feeds), strict=True))) for run in usual]
+    except RunError:  # the model needs its noise
+        return outcome
     outcome = _Check(runtime, verifier, usual, (quiet[0], None), (quiet[1], None)).decide()
     return outcome._replace(message=f"{outcome.message} (with the noise of its random ops set to 0)")
 

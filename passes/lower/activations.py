@@ -2,10 +2,14 @@
 
 import math
 
+import numpy as np
+
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape, operand
-from optimizer.graph.tensor import is_float
+from optimizer.graph.tensor import WIDE_FLOATS, numpy_dtype
+from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.arguments import axis_of
+from optimizer.ops.elements import INTEGERS
 from optimizer.rewrite import require
 
 from .speller import Speller, spelling
@@ -66,6 +70,7 @@ def spell_softplus(s: Speller, node: Node) -> Value:
 @spelling("LeakyRelu", "PRelu")
 def spell_prelu(s: Speller, node: Node) -> Value:
     """PRelu(x, a) = Relu(x) - a * Relu(-x)"""
+    require_zero_sign_unread(node.output)
     x, slope = node.input(), node.optional_input(1) or node.attr("alpha")
     return s("Sub", s("Relu", x), s("Mul", s("Relu", s("Neg", x)), slope))
 
@@ -73,13 +78,16 @@ def spell_prelu(s: Speller, node: Node) -> Value:
 @spelling("Clip", "Relu")
 def spell_clip(s: Speller, node: Node) -> Value:
     """Clip(x, a, b) = Min(Max(x, a), b), and Relu(x) = Max(x, 0)."""
+    require_zero_sign_unread(node.output)
     x = node.input()
     if node.op == "Relu":
         return s("Max", x, 0)
-    is_attribute = node.opset < 11
+    has_bounds = {"min", "max"} <= node.attrs.keys() or all(map(node.optional_input, (1, 2)))
+    require(has_bounds or x.dtype in (*WIDE_FLOATS, *INTEGERS), "runtimes disagree on its absent bound")
     for op, name, index in (("Max", "min", 1), ("Min", "max", 2)):
-        bound = operand(node, name) if is_attribute else node.optional_input(index)
-        require(bound is not None or not is_float(x.dtype), f"its {name} is absent, which stands for a finite limit")
+        bound = operand(node, name) if node.opset < 11 else node.optional_input(index)
+        if bound is None and x.dtype in WIDE_FLOATS:  # it stands for a finite limit
+            bound = float(getattr(np.finfo(numpy_dtype(x.dtype)), name))
         x = x if bound is None else s(op, x, bound)
     return x
 

@@ -62,18 +62,37 @@ def _bias(s: Speller, node: Node, query: Value, keys: Value, dtype: int) -> tupl
     bias, may_hide_all = None, False
     if mask := node.optional_input(3):
         require(mask.dtype == TensorProto.BOOL or is_float(mask.dtype), "its mask holds integers")
-        may_hide_all = not _leaves_each_row_open(mask) or bool(node.attr("is_causal"))
+        may_hide_all = not _leaves_each_row_open(mask)
         bias = s.cast(mask, dtype) if is_float(mask.dtype) else s("Where", mask, s.patch.constant(0, dtype), -math.inf)
         if node.opset >= 24 and known_shape(mask)[-1:] != known_shape(keys)[2:3]:  # a short one hides the rest
             missing = s("Sub", s.size(keys, 2), s.size(mask, -1))
             pads = s("Concat", s.integers([0] * (2 * len(known_shape(mask)) - 1)), missing, axis=0)
             bias = s("Pad", bias, pads=pads, constant_value=-math.inf, mode="constant")
+    hidden = _hidden_keys(s, node, query, keys)
+    for condition in hidden:
+        bias = s("Where", condition, -math.inf, bias or s.patch.constant(0, dtype))
+    is_only_causal = len(hidden) == node.attr("is_causal") and not mask  # each query then sees the first key
+    return bias, may_hide_all or (bool(hidden) and not is_only_causal)
+
+
+def _hidden_keys(s: Speller, node: Node, query: Value, keys: Value) -> list[Value]:
+    """Conditions on the positions of a query and a key, each of which hides the key."""
+    s.patch.allow("qk_matmul_output", "nonpad_kv_seqlen", "left_window_size", "right_window_size")
+    if not (node.attr("is_causal") or node.unfamiliar):
+        return []
+    columns, rows, hidden = s.positions(keys, 2), s("Unsqueeze", s.positions(query, 2), axes=[1]), []
+    if past := node.optional_input(4):
+        rows = s("Add", rows, s.size(past, 2))
+    if lengths := node.optional_input(6):
+        lengths = s("Reshape", lengths, shape=[-1, 1, 1, 1])
+        rows = s("Add", rows, s("Sub", lengths, s.size(query, 2)))
+        hidden.append(s("Not", s("Less", columns, lengths)))
     if node.attr("is_causal"):
-        rows = s("Unsqueeze", s.positions(query, 2), axes=[1])
-        if past := node.optional_input(4):
-            rows = s("Add", rows, s.size(past, 2))
-        bias = s("Where", s("Greater", s.positions(keys, 2), rows), -math.inf, bias or s.patch.constant(0, dtype))
-    return bias, may_hide_all
+        hidden.append(s("Greater", columns, rows))
+    for name, farther, nearer in (("left_window_size", rows, columns), ("right_window_size", columns, rows)):
+        if (size := node.attr(name, -1)) >= 0:
+            hidden.append(s("Greater", s("Sub", farther, nearer), size))
+    return hidden
 
 
 def _leaves_each_row_open(mask: Value) -> bool:

@@ -174,8 +174,10 @@ def spell_resize_axes(s: Speller, node: Node) -> Value | None:
 
 
 @spelling("DequantizeLinear")
-def spell_dequantize(s: Speller, node: Node) -> Value:
-    """DequantizeLinear(q, scale, zero) = (Cast(q) - Cast(zero)) * scale"""
+def spell_dequantize(s: Speller, node: Node) -> Value | None:
+    """DequantizeLinear(q, scale, zero) = (Cast(q) - Cast(zero)) * scale, where an opset has only one scale."""
+    if node.op in s.objections(node):  # a device without the op is better served by the model before quantization
+        return None
     q, scale = node.input(0), node.input(1)
     require(q.dtype in (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32), "it is not 8 or 32 bits wide")
     require(not node.attr("block_size") and scale.dtype == node.output.dtype, "it has blocks, or changes the type")

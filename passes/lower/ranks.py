@@ -26,7 +26,8 @@ def merge_axes(node: Node, context: Context[Options]) -> Patch | None:
         return None
     patch, limit = Patch(node), context.target.limits.max_rank or 0
     results = [_transposed(patch, node, limit)] if node.op == "Transpose" else _on_merged_axes(patch, node)
-    require(all((value.rank or 0) <= limit for value in results), f"it treats more than {limit} of its axes apart")
+    worked_on = [value for each in patch.nodes if each.op != "Reshape" for value in (*each.reads(), *each.outputs)]
+    require(all((value.rank or 0) <= limit for value in worked_on), f"it treats more than {limit} of its axes apart")
     return patch.replace_each(
         node.outputs, [patch.reshape(new, known_shape(old)) for old, new in zip(node.outputs, results, strict=True)]
     )
@@ -101,7 +102,6 @@ def _transposed(patch: Patch, node: Node, limit: int) -> Value:
             blocks = [[axis for block in cut for axis in block] for cut in cuts if cut]
             first = int(done > 0)
             order = [*range(first), first + 1, first, *range(first + 2, len(blocks))]
-            require(len(blocks) <= limit, f"it treats more than {limit} of its axes apart")
         x = patch.op("Transpose", patch.reshape(x, _merged(shape, blocks)), perm=order)
         current = [axis for index in order for axis in blocks[index]]
     return x if wanted != sorted(wanted) else patch.reshape(x, [math.prod(shape)])

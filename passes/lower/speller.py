@@ -14,7 +14,6 @@ from optimizer.graph.operands import known_shape
 from optimizer.graph.tensor import dtype_name
 from optimizer.ops.analyses.rounding import require_no_tie_after
 from optimizer.ops.arguments import OPEN_ENDS, reshape_target
-from optimizer.ops.features import rare_features
 from optimizer.rewrite import QUANTIZED_UNITS, Context, Patch, Refusal, Rule, option, require
 from optimizer.rewrite.guards import Wishes
 from optimizer.rewrite.patch import Operand
@@ -69,7 +68,8 @@ class Speller:
     def node(self, op: str, *inputs: Operand | float, outputs: int = 1, **attributes: Any) -> list[Value]:
         dtype = next((each.dtype for each in reversed(inputs) if isinstance(each, Value)), 0)
         require(dtype or not any(isinstance(each, int | float) for each in inputs), "its type is not known")
-        operands = [self.patch.constant(each, dtype) if isinstance(each, int | float) else each for each in inputs]
+        with np.errstate(over="ignore"):  # a float32 attribute beyond the range of float16 is infinite there
+            operands = [self.patch.constant(each, dtype) if isinstance(each, int | float) else each for each in inputs]
         return self._accepted(self.patch.node(op, *operands, outputs=outputs, **attributes))
 
     def copy(self, node: Node, inputs: Sequence[Operand], **attributes: Any) -> list[Value]:
@@ -80,12 +80,13 @@ class Speller:
         return {key: why for key, why in self._wishes.objections(node).items() if not key.startswith(RANK)}
 
     def replacing(self, node: Node, results: Sequence[Value | None]) -> Patch:
-        self.patch.allow(QUANTIZED_UNITS, *rare_features(node))
+        is_needed = bool(lacks(node, self.target))  # or else it is only a matter of speed
+        self.patch.allow(*[QUANTIZED_UNITS] * is_needed)
         for index, old in enumerate(node.outputs):
             if old.uses:
                 if (new := results[index] if index < len(results) else None) is None:
                     raise Refusal(f"its output '{old.name}' is used")
-                if not lacks(node, self.target):  # then it is only a matter of speed
+                if not is_needed:
                     require_no_tie_after(old)
                 self.patch.replace(old, new)
         return self.patch

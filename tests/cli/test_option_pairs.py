@@ -19,13 +19,18 @@ from click.testing import CliRunner
 
 from onnx_opt_cli.main import opt as root
 from onnx_opt_cli.optimize import optimize
-from optimizer.runtime import child, launch
+from optimizer.runtime import child, launch, timing
 from tests.cli.kinds import KINDS, SHAPE, store
 from tests.optimizer.io.stored import contents
 
 MOST_PER_RUN = int(os.environ.get("OPT_TEST_OPTIONS_PER_RUN", "99"))
 COMMANDS = {"optimize": optimize, **root.commands}
-ARGUMENTS = {"optimize": "m.onnx", "compare": "compare m.onnx m.onnx", "passes": "passes fit-memory"}
+ARGUMENTS = {
+    "optimize": "m.onnx",
+    "compare": "compare m.onnx m.onnx",
+    "passes": "passes fit-memory",
+    "bench": "bench m.onnx --seconds=0",
+}
 VALUES = {
     "--output": ["out/result"],
     "--pass": ["schedule,fold-constants"],
@@ -44,6 +49,8 @@ VALUES = {
     "--test-shape": ["1,8,8,8"],
     "--rtol": ["0.01"],
     "--atol": ["0.001"],
+    "--threads": ["1"],
+    "--seconds": ["0"],
     "--seed": ["3"],
     "--timeout": ["100"],
     "--custom-op-library": ["empty.so"],
@@ -84,6 +91,7 @@ def reused_children():
         patch.setattr(launch, "prestart", lambda: None)
         patch.setattr(child, "obtain_child", lambda name: idle.pop() if idle else launch.obtain_child(name))
         patch.setattr(child, "end_child", keep)
+        patch.setattr(timing, "_TURN_SECONDS", 0)
         patch.setattr(child.Runtime, "abort", lambda self: None)
         yield
     for process in idle:
@@ -163,8 +171,9 @@ def stopper_among(choices, runs):
     return set(choices)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize(
+    ("name", "kind"), [pair for pair in itertools.product(COMMANDS, KINDS) if pair != ("bench", "custom")]
+)
 def test_all_pairs_of_options(name, kind, tmp_path, monkeypatch, reused_children):
     monkeypatch.chdir(tmp_path)
     runs, choices = Runs(name, kind), list(choices_of(COMMANDS[name]))

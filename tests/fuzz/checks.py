@@ -1,6 +1,7 @@
 """What must hold of a target's pipeline on any valid model."""
 
 from functools import cache
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from optimizer import testing
 from optimizer.errors import UsageError
 from optimizer.graph.proto.read import nested_node_protos, subgraph_protos
 from optimizer.io.load import load_model
+from optimizer.pipeline import load_target
+from optimizer.targets import Limits
 from tests import harness
 from tests.fuzz.undefined import is_undefined
 from tests.fuzz.widening import run_widened
@@ -40,7 +43,16 @@ class Verdict(NamedTuple):
 
 def rewritten(case, skip=()):
     opset = case.opset if case.opset and _has_form_at_opset(case) else None
-    return testing.rewrite(case.model, None, case.target, skip, opset=opset)
+    return testing.rewrite(case.model, None, target_of(case), skip, opset=opset)
+
+
+def target_of(case):
+    """The target "lacking" has no high ranks, and lacks some of the graph's own ops."""
+    if case.target != "lacking":
+        return case.target
+    rng, ops = Random(case.model.ByteSize()), sorted({node.op for node in load_model(case.model).graph.walk()})
+    lacked = rng.sample(ops, min(len(ops), rng.randint(1, 4)))
+    return load_target("cpu")._replace(limits=Limits(forbidden_ops=tuple(lacked), max_rank=rng.choice([None, 2, 3, 4])))
 
 
 def _has_form_at_opset(case):
@@ -76,7 +88,7 @@ def judge(case, skip=()):
             size = case.model.ByteSize()
             assert outcome.model.ByteSize() <= size + max(4096, size // 100), "the file grew"
         stage = "second run"
-        again = testing.rewrite(outcome.model, None, case.target, skip).fired
+        again = testing.rewrite(outcome.model, None, target_of(case), skip).fired
         assert not again, again
         for mode in sorted({mode for run in case.runs for mode in run.modes}):
             stage = f"loading{mode}"

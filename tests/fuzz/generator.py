@@ -18,7 +18,8 @@ from tests.fuzz.steps import FAMILIES, LAYERS, STEPS
 
 _OPSETS = (9, 10, 11, 12, 13, 13, 14, 15, 16, 17, 17, 18, 18, 19, 20, 21, 22, 23, 24, 25, 26, 28)
 _DTYPES = ["float32"] * 8 + ["float64", "float16", "int64", "int32", "bool"]
-_TARGETS = ["cpu"] * 17 + ["vpu", "cldnn", "gna"]
+_DEVICES = ("vpu", "cldnn", "gna")
+_TARGETS = ["cpu"] * 17 + ["vpu", "cldnn", "gna", "onnxruntime", "onnxruntime", "lacking", "lacking"]
 _MAX_ELEMENTS = 200_000
 
 
@@ -47,7 +48,7 @@ def generate(seed, target=None, opset=None):
     drawn = rng.choice(_TARGETS), rng.choice([None] * 14 + [23, 23, 24, rng.choice(_OPSETS)])
     target, opset = (target or "cpu", opset) if target or opset else drawn
     try:
-        b = _from_motif(rng) if rng.random() < (0.6 if target == "cpu" else 0.2) else _from_steps(rng, target)
+        b = _from_motif(rng) if rng.random() < (0.2 if target in _DEVICES else 0.6) else _from_steps(rng, target)
     except Unfit:
         return None
     for _ in range(rng.choice([0, 1, 1, 2, 2, 3, 4])):
@@ -123,7 +124,7 @@ def _from_steps(rng, target):
     sizes = [1, 1, 2, 3, 3, 4, 4, 6, "N", "M"] + [0, 0] * b.chance(0.2)
     shape = [rng.choice(sizes) for _ in range(rng.choice([0, 1, 2, 2, 2, 3, 3, 4, 4, 4]))]
     dtype, family = rng.choice(_DTYPES), rng.choice(FAMILIES)
-    if target != "cpu":
+    if target in _DEVICES:
         shape = [
             rng.choice([1, 2, "N", "N"]),
             rng.choice([2, 4]),

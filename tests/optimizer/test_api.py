@@ -9,7 +9,7 @@ import pytest
 
 from examples.conv_pool import build
 from optimizer import MismatchError, ModelError, UsageError, compare, inspect, optimize, plan
-from optimizer.keywords import OptimizeKeywords
+from optimizer.keywords import BenchKeywords, OptimizeKeywords
 from optimizer.rewrite import Pass, Patch, graph_rule, require, rule
 from optimizer.settings import Settings
 from optimizer.testing import parse
@@ -108,7 +108,8 @@ def test_a_keyword_that_a_function_does_not_honour_is_rejected(call, keyword):
 
 
 def test_every_setting_is_a_keyword_or_the_command_s_own():
-    assert {*OptimizeKeywords.__annotations__, "passes", "timeline", "command_inputs"} == set(Settings._fields)
+    keywords = OptimizeKeywords.__annotations__ | BenchKeywords.__annotations__
+    assert {*keywords, "passes", "timeline", "command_inputs"} == set(Settings._fields)
 
 
 @pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])

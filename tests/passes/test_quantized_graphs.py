@@ -91,8 +91,9 @@ def test_integer_kernels_and_outputs_stay(network, style, tmp_path, caplog):
     model, feeds = quantized(network, style, tmp_path), random_feeds(network, 1)
     expected, kernels = run_optimized(model, feeds, tmp_path)
     assert kernels
-    for target in ("cpu", "vpu", "cldnn", "gna"):
-        outcome = rewrite(model, None, target)
+    for target in ("cpu", "onnxruntime", "vpu", "cldnn", "gna"):
+        # A device that lacks an op has to round in another way.
+        outcome = rewrite(model, None, target, skip=["lower-ops"] if target in ("vpu", "gna") else [])
         actual, kept = run_optimized(outcome.model, feeds, tmp_path)
         assert kept == kernels, target
         np.testing.assert_array_equal(actual[0], expected[0], target)

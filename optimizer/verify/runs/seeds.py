@@ -15,6 +15,8 @@ from optimizer.ops.traits import RANDOM
 from optimizer.rewrite.driver import Rewrite
 
 _Functions = dict[FunctionKey, FunctionProto]
+_NO_SPREAD = 1e-30
+"""With exactly 0, onnxruntime aborts."""
 
 
 class Seeds:
@@ -114,7 +116,7 @@ def without_noise(model: Skeleton) -> Skeleton | None:
             return None
         given = {"low": 0.0, "high": 1.0} | {each.name: each.f for each in node.attribute}
         middle = (given["low"] + given["high"]) / 2
-        settings = {"scale": 0.0} if "Normal" in node.op_type else {"low": middle, "high": middle}
+        settings = {"scale": _NO_SPREAD} if "Normal" in node.op_type else {"low": middle, "high": middle}
         remove_where(node.attribute, lambda each: each.name in ("scale", "low", "high"))
         node.attribute.extend(helper.make_attribute(*setting) for setting in settings.items())
     return copy

@@ -118,7 +118,7 @@ def test_what_an_opset_lacks_is_refused(body, old, new, weights, message):
     model = parse(f"g (float[2, 2] x) => (float[2, 2] y) {{ {body} }}", old, **weights)
     model.graph.output[0].ClearField("type")
     with pytest.raises(UsageError, match=message):
-        optimize(model, opset=new, verify=False)
+        convert(model, new)
 
 
 @pytest.mark.parametrize(

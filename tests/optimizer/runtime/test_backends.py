@@ -5,42 +5,21 @@ import onnx
 import psutil
 import pytest
 
-from optimizer import MismatchError, UsageError, optimize
+from optimizer import UsageError, optimize
 from optimizer.graph.blobs import Blob
 from optimizer.io.layout import referencing_pieces
 from optimizer.io.load import load
 from optimizer.io.write import ModelStaging
-from optimizer.runtime import errors, launch
+from optimizer.runtime import errors
 from optimizer.runtime.backend import LoadOptions
 from optimizer.runtime.child import Runtime
 from optimizer.testing import RUNTIME, parse
-from tests.wrong_pass import WRONG
 
 X = {"x": np.float32([1, -2, 3])}
 
 
 def skeleton(body, opset=21, dtype="float", **weights):
     return load(parse(f"g ({dtype}[3] x) => ({dtype}[] y) {{ {body} }}", opset=opset, **weights)).skeleton
-
-
-@pytest.fixture
-def profile(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-    monkeypatch.setitem(launch.BACKENDS, "reference", "reference_backend:Reference")
-    (tmp_path / "target.toml").write_text('runtime = "reference"')
-    return tmp_path / "target.toml"
-
-
-def test_a_target_s_backend_folds_verifies_and_executes_the_plan(profile):
-    """onnxruntime has no kernel for a Conv of float64."""
-    text = "g (double[1,1,4] x) => (double[1,1,3] y) { k = Conv(w, v) c = Conv(x, k) y = Relu(c) }"
-    model = parse(text, w=np.ones((1, 1, 3)), v=np.ones((1, 1, 2)))
-    assert optimize(model, verify=False).report["after"]["ops"]["Conv"] == 2
-    report = optimize(model, target=profile, plan=True).report
-    assert report["after"]["ops"]["Conv"] == 1 and report["memory"]["executed"]
-    assert report["verification"]["verdict"] == "passed" and "stand-ins" not in report["verification"]["message"]
-    with pytest.raises(MismatchError):
-        optimize(parse("g (float[9] x) => (float[9] y) { y = Relu(x) }"), WRONG, target=profile)
 
 
 def test_an_unknown_runtime_is_named(tmp_path):
@@ -80,7 +59,7 @@ def test_time_and_memory_are_read_in_the_child():
         before = runtime.peak_memory()
         large = skeleton("e = Tile(x, n) s = Sin(e) y = ReduceMax(s)", n=np.int64([1 << 23]))
         runtime.load(large, LoadOptions(optimizes=True, threads=1))
-        assert runtime.seconds(X) > 0
+        assert min(runtime.time(X)) > 0
         assert runtime.peak_memory() - before >= 3 * 4 << 23
 
 

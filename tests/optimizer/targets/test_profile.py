@@ -20,7 +20,7 @@ def profile(tmp_path):
 def test_built_in_targets_start_with_the_default_pipeline_and_name_real_passes(name):
     target = load_target(name.upper())
     assert (target.name, target.pipeline) == (name, load_target("cpu").pipeline)
-    assert len(build_pipeline(target, None).steps) == len(target.pipeline + target.passes)
+    assert len(build_pipeline(target, None).steps) == len(target.pipeline + target.passes) + (name != "cpu")
 
 
 @pytest.mark.parametrize(

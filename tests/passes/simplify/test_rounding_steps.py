@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from optimizer import optimize
+from optimizer.pipeline import load_target
 from optimizer.testing import check_refused, parse, rewrite
 from tests.harness import run
 from tests.passes.simplify.cases import graph
@@ -96,7 +97,7 @@ REROUNDED = {
 def test_each_rule_that_rounds_differently_waits_for_a_step(name):
     def fired(tail, outputs):
         model = graph("float[1,4,8,8] x", f"{REROUNDED[name]} {tail}", outputs, 24, **WEIGHTS)
-        return rewrite(model, None, skip=["remove-dead", "merge-duplicates"]).fired
+        return rewrite(model, None, load_target("cpu")._replace(avoid=()), ["remove-dead", "merge-duplicates"]).fired
 
     assert name in fired("", "t")
     assert name in fired("y = Floor(x)", "t y"), "a step beside the pattern is no obstacle"

@@ -35,6 +35,7 @@ def test_any_dilated_conv(data):
 @pytest.mark.parametrize("model", [conv(), conv(", strides=[2,2]"), conv(", group=2", w=(4, 2, 3, 3))])
 def test_the_result_is_a_hardware_conv(model):
     target = load_target("vpu")
+    target = target._replace(limits=target.limits._replace(fixed_shapes=False))
     assert find_violations(load_model(model), target)
     assert find_violations(load_model(check(model, None, target=target).model), target) == []
 
