@@ -8,6 +8,8 @@ class RunError(Exception):
 
     op: str | None = None
     """The type of the innermost node whose kernel failed."""
+    node: str | None = None
+    """The name of the node or input at fault, if the runtime tells."""
     blame: Literal["model", "runtime"] | None = None
     """Whether the model is invalid or the runtime lacks something, if the failure itself shows that."""
 

@@ -34,4 +34,8 @@ class Tract(Backend):
         typed = super().explain(error)
         if unknown := re.search(r"Unimplemented\((\w+)\)", str(error)):
             typed.op = unknown[1]
+        if named := re.search(r'#\d+ "(.*?)" \w', str(error)):
+            typed.node = named[1]
+        if "Source node without a determined fact" in str(error):
+            typed.args = ("it needs a number or a name for each size of an input; pass --input-shape",)
         return typed

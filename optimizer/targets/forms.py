@@ -1,12 +1,15 @@
 """Uses of an op that some runtime refuses or runs slowly, although it has the op. Profiles list them beside ops."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
+from onnx import TensorProto
+
 from optimizer.graph import Node, Refusal
-from optimizer.graph.operands import known_shape
+from optimizer.graph.operands import fixed_shape, known_shape
 from optimizer.graph.tensor import is_float
 from optimizer.graph.windows import windows_of
 from optimizer.ops.arguments import axis_of, pad_amounts
@@ -79,6 +82,18 @@ def conv_1d(conv: Node) -> bool:
     return conv.input().rank == 3
 
 
+@_form("Conv")
+def blockable_conv_1d(conv: Node) -> bool:
+    """Conv with one spatial axis, whose channels fill blocks of 16 and whose windows outweigh a change of layout"""
+    if conv.input().rank != 3 or conv.input(1).const is None or conv.output.dtype != TensorProto.FLOAT:
+        return False
+    filters, channels, kernel = fixed_shape(conv.input(1))
+    if conv.attr("group") > 1:
+        return channels == 1 and filters == conv.attr("group") and filters % 16 == 0 and kernel > 1
+    fills_blocks = all(count == 1 or count % 16 == 0 or count > 128 for count in (filters, channels))
+    return fills_blocks and kernel > 1 and channels * kernel >= max(0.75 * (channels + filters), 48)
+
+
 @_form(*RECURRENT)
 def omitted_recurrent_output(layer: Node) -> bool:
     """GRU, LSTM or RNN that leaves out an output"""
@@ -107,6 +122,15 @@ def multi_axis_unsqueeze(unsqueeze: Node) -> bool:
 def inner_softmax(softmax: Node) -> bool:
     """Softmax along another axis than the last"""
     return softmax.opset >= 13 and axis_of(softmax) != len(known_shape(softmax.input())) - 1
+
+
+@_form("Softmax")
+def wide_inner_softmax(softmax: Node) -> bool:
+    """Softmax over the channels of an image, or over at most 16 classes, with 256 positions or more for each"""
+    classes, *after = known_shape(softmax.input())[axis_of(softmax) :]
+    is_wide = not isinstance(positions := math.prod(after), int) or positions >= 256
+    is_image = sum(size != 1 for size in after) > 1
+    return softmax.opset >= 13 and is_wide and (is_image or (isinstance(classes, int) and classes <= 16))
 
 
 @_form("HardSigmoid")

@@ -1,7 +1,7 @@
 """Running a verified result in the runtime that it is meant for, with that runtime's optimizations on."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -110,26 +110,18 @@ class _Check:
         ]
 
     def _failure(self, new: Rerun, old: Rerun | None) -> Deployment:
-        from optimizer.verify.first_fault import first_faulty_node
+        from optimizer.verify.first_fault import place_of_fault
 
-        def blame(model: Stored, rerun: Rerun) -> tuple[str | None, str]:
-            if rerun.error and rerun.error.op:
-                return rerun.error.op, f" at {rerun.error.op}"
-            if isinstance(rerun.error, HangError):
-                return None, ""
-            node = first_faulty_node(self._runtime, self._verifier.baseline.settings, model[0], rerun)
-            return (node.op, f" at {node.op} node '{node.label}'") if node else (None, "")
-
-        name, (op, place) = self._runtime.name, blame(self._result, new)
+        blame = partial(place_of_fault, self._runtime, self._verifier.baseline.settings)
+        name, (op, place) = self._runtime.name, blame(self._result[0], new)
         if new.error:
-            message = f"the result fails in {name}{place}: {brief(new.error)}"
+            message = f"the result fails in {name}{place}: {brief(new.error).rstrip('.')}"
         else:
-            message = f"{name} computes the result differently, first{place or ' at its outputs'}: it {new}"
+            message = f"{name} computes the result differently{place and ', first'}{place}: it {new}"
         if old is None:
             return Deployment(name, "failed", f"{message}. The original works there", op, False)
-        is_same_op = old.error and old.error.op is None and new.error and str(old.error) == str(new.error)
         deed = "fails there too" if old.error else "is computed differently there too"
-        message += f". The original {deed}{place if is_same_op else blame(self._original, old)[1]}"
+        message += f". The original {deed}{blame(self._original[0], old)[1]}"
         return Deployment(name, "failed", message, op, True)
 
 

@@ -1,4 +1,4 @@
-"""Finding the node at which another runtime starts to fail, by giving it ever shorter beginnings of the model."""
+"""Finding the node at which another runtime starts to fail."""
 
 from bisect import bisect_left
 
@@ -9,7 +9,7 @@ from optimizer.graph import Node
 from optimizer.graph.proto.write import Skeleton
 from optimizer.io.load import build_model
 from optimizer.runtime.child import Runtime
-from optimizer.runtime.errors import RunError
+from optimizer.runtime.errors import HangError, RunError
 from optimizer.runtime.files import as_file
 from optimizer.verify.runs.records import Rerun
 from optimizer.verify.settings import VerifySettings
@@ -19,9 +19,27 @@ _LEAST_SHARE = 0.1
 """A tensor is wrong once its error is this share of the outputs', so that mere rounding is not blamed."""
 
 
-def first_faulty_node(runtime: Runtime, settings: VerifySettings, model: Skeleton, failure: Rerun) -> Node | None:
-    """None if the runtime does not even take the model's inputs, or the fault needs the whole model."""
-    nodes = [node for node in build_model(model).graph.nodes if node.op != "Constant"]
+def place_of_fault(
+    runtime: Runtime, settings: VerifySettings, model: Skeleton, failure: Rerun
+) -> tuple[str | None, str]:
+    """The op, and words that say where. The runtime's own message counts first."""
+    error, graph = failure.error or RunError(), build_model(model).graph
+    if error.op:
+        return error.op, f" at {error.op}"
+    if error.node in (value.name for value in graph.inputs):
+        return None, f" at input '{error.node}'"
+    # A runtime may add to the name of a node that it has taken apart.
+    named = [node for node in graph.walk() if error.node and node.name and error.node.startswith(node.name)]
+    node = max(named, key=lambda each: len(each.name), default=None)
+    if node is None and not isinstance(error, HangError):
+        node = _first_faulty(runtime, settings, model, [each for each in graph.nodes if each.op != "Constant"], failure)
+    return (node.op, f" at {node.op} node '{node.label}'") if node else (None, "")
+
+
+def _first_faulty(
+    runtime: Runtime, settings: VerifySettings, model: Skeleton, nodes: list[Node], failure: Rerun
+) -> Node | None:
+    """Gives the runtime ever shorter beginnings of the model."""
     least = worst(failure.differences.values()).relative * _LEAST_SHARE
 
     def fails(count: int) -> bool:

@@ -5,8 +5,8 @@ from optimizer.ops.arguments import axis_of
 from optimizer.ops.traits import ELEMENTWISE
 from optimizer.rewrite import Pass, Patch, rule
 
-_FEWEST_SCORES = 1 << 22
-"""Of one sample. As float32 they take 16 MiB, and with the weights made of them overflow most caches."""
+_FEWEST_SCORES = 1 << 20
+"""Of one head. Smaller ones are too little work for several threads, and a few of them fit a cache together."""
 _MOST_HEADS = 32
 _MOST_STEPS = 6
 
@@ -18,7 +18,7 @@ def attend_head_by_head(softmax: Node) -> Patch | None:
     if shape is None or len(shape) != 4 or mix is None or mix.op != "MatMul" or mix.input() is not softmax.output:
         return None
     _, heads, queries, keys = shape
-    if not (isinstance(heads, int) and isinstance(count := heads * queries * keys, int)) or count < _FEWEST_SCORES:
+    if not (isinstance(heads, int) and isinstance(count := queries * keys, int)) or count < _FEWEST_SCORES:
         return None
     if not 1 < heads <= _MOST_HEADS or axis_of(softmax) != 3 or not (nodes := _from_the_product(softmax)):
         return None
@@ -61,6 +61,6 @@ SPLIT_HEADS = Pass(
     name="split-heads",
     summary="Compute attention over a long sequence one head at a time, so that its scores stay in the cache.",
     rules=[attend_head_by_head],
-    helps="On audio and image transformers whose lengths are fixed, from about 4 million scores for each sample.",
+    helps="On audio and image transformers whose lengths are fixed, from about 1,000 positions.",
     example=("y = Softmax(q @ k) @ v", "y = Concat(Softmax(q0 @ k0) @ v0, Softmax(q1 @ k1) @ v1, ...)"),
 )
