@@ -5,7 +5,7 @@ import textwrap
 from typing import NamedTuple
 
 from optimizer.errors import UsageError
-from optimizer.pipeline import load_target
+from optimizer.pipeline import build_pipeline, load_target
 from optimizer.rewrite import Pass
 from optimizer.rewrite.options import normalized_name
 from optimizer.rewrite.registry import all_passes, find_pass
@@ -52,7 +52,8 @@ def markdown_reference() -> str:
 def runs_in(definition: Pass) -> str:
     if definition.name in load_target("cpu").pipeline:
         return "by default"
-    targets = [name for name in BUILT_IN if definition.name in load_target(name).passes]
+    steps = {name: build_pipeline(load_target(name), None).steps for name in BUILT_IN}
+    targets = [name for name in BUILT_IN if any(step.definition is definition for step in steps[name])]
     return f"--target {', '.join(targets)}" if targets else "on request"
 
 

@@ -56,7 +56,8 @@ class Job:
         is_default = settings.passes is None and settings.target == "cpu"
         self._pipeline = None if is_default else build_pipeline(self._target, settings.passes, self._opset)
         self._skip = check_skipped(settings.skip, [each for each in settings.passes or () if isinstance(each, Pass)])
-        self._skip |= set(self._target.skip if settings.passes is None else ())
+        if self._pipeline:  # a pass that is there in spite of the profile's `skip` was named again
+            self._skip |= set(self._target.skip) - {step.definition.name for step in self._pipeline.steps}
         self._budget = None if settings.memory_budget is None else str(settings.memory_budget).strip().lower()
         self._budget_bytes = parse_size(str(settings.memory_budget)) if self._budget not in (None, "min") else None
         self._children = resources.enter_context(ExitStack())

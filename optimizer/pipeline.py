@@ -57,7 +57,8 @@ def build_pipeline(target: Target, passes: Iterable[str | Pass] | None, opset: i
     """The passes that were asked for, or the target's if `passes` is None. `opset` is the one asked for, if any."""
     together = _steps(target.pipeline if passes is None else (), target)
     in_order = _steps(target.passes if passes is None else list(passes), target)
-    if passes is None and target.restricts_ops and LOWER not in (each.definition.name for each in together + in_order):
+    is_settled = LOWER in (*target.skip, *(step.definition.name for step in together + in_order))
+    if passes is None and target.restricts_ops and not is_settled:
         # Before a device's passes, which expect its ops. After a runtime's, which may do better with a node.
         in_order.insert(len(in_order) if target.runtime else 0, *_steps([LOWER], target))
     lossy = [step for step in (*together, *in_order) if step.definition.lossy]

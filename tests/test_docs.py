@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from examples.conv_pool import build
+from optimizer.targets.forms import FORMS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,6 +38,11 @@ def test_commands(page):
         done = subprocess.run(command, shell=True, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert set(expected) <= set(done.stdout.splitlines()), done.stdout
+
+
+def test_each_form_is_listed():
+    page = (ROOT / "docs/targets.md").read_text()
+    assert re.findall(r"^\| `([a-z1-]+)` \| ", page.partition("### Forms")[2], re.MULTILINE) == list(FORMS)
 
 
 def test_the_python_page():

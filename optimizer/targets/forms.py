@@ -100,6 +100,13 @@ def omitted_recurrent_output(layer: Node) -> bool:
     return sum(bool(value.name) for value in layer.outputs) < (3 if layer.op == "LSTM" else 2)
 
 
+@_form("Attention")
+def long_attention(attention: Node) -> bool:
+    """Attention with fixed lengths and a million scores or more for each head"""
+    scores = math.prod(known_shape(attention.input(index))[-2] for index in (0, 1))
+    return isinstance(scores, int) and scores >= 1 << 20
+
+
 @_form("Gemm")
 def transposing_gemm(gemm: Node) -> bool:
     """Gemm that transposes its first operand"""

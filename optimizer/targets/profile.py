@@ -94,7 +94,6 @@ def _extended(base: Target, settings: Mapping[str, Any]) -> Target:
         kept = [entry for entry in inherited if entry.partition(":")[0] not in settings.get("skip", ())]
         return _spliced(settings.get(key, [INHERITED]), kept)
 
-    listed = {entry.partition(":")[0] for key in ("pipeline", "passes") for entry in settings.get(key, ())}
     return Target(
         name=settings["name"],
         runtime=settings.get("runtime", base.runtime),
@@ -104,7 +103,7 @@ def _extended(base: Target, settings: Mapping[str, Any]) -> Target:
         memory=base.memory._replace(**memory),
         limits=_extended_limits(base.limits, dict(settings.get("limits", {}))),
         opset=settings.get("opset", base.opset),
-        skip=tuple(name for name in (*base.skip, *settings.get("skip", ())) if name not in listed),
+        skip=(*base.skip, *settings.get("skip", ())),
         avoid=_spliced(settings.get("avoid", [INHERITED]), base.avoid),
         lower=_spliced(settings.get("lower", [INHERITED]), base.lower),
     )
