@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +15,13 @@ from optimizer.errors import VERDICT_ERRORS, InconclusiveError, LimitError, Mism
 from optimizer.graph import Model
 from optimizer.graph.proto.read import initializer_names
 from optimizer.graph.proto.write import Skeleton, model_to_skeleton
+from optimizer.hints import hints
 from optimizer.io.load import Loaded, ModelSource, build_model, load
 from optimizer.io.staging import Staging
 from optimizer.io.write import ModelStaging, stored_size
 from optimizer.ops.registry import PLUGIN_FAULTS
 from optimizer.ops.traits import ACTIVATIONS
+from optimizer.opsets import converted, needs_lowering, opset_for
 from optimizer.pipeline import Pipeline, build_pipeline, load_target, lowering_pipeline, make_step
 from optimizer.prepare import build_checked, check_shapes, edit_interface, with_declared_state
 from optimizer.result import Result, load_any
@@ -28,11 +30,9 @@ from optimizer.rewrite.driver import Rewriter, Step
 from optimizer.rewrite.registry import check_skipped, find_pass
 from optimizer.runtime.child import Runtime
 from optimizer.runtime.launch import REFERENCE
-from optimizer.runtime.onnxruntime.kernels import require_kernel_at
 from optimizer.settings import Settings
 from optimizer.shapes import find_contradiction
-from optimizer.targets import Limits, Target
-from optimizer.targets.objections import lacks
+from optimizer.targets import Target
 from optimizer.units import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -50,11 +50,11 @@ class Job:
         self._resources = resources
         self._progress = settings.progress or (lambda _: None)
         self._target = load_target(settings.target)
-        self._opset = self._target.opset if settings.opset is None else settings.opset
-        self._target = self._target._replace(opset=self._opset)
+        if settings.opset is not None:
+            self._target = self._target._replace(opset=settings.opset)
         # Mistakes are named before any work. The default passes hold none, so they load while the original runs.
         is_default = settings.passes is None and settings.target == "cpu"
-        self._pipeline = None if is_default else build_pipeline(self._target, settings.passes, self._opset)
+        self._pipeline = None if is_default else build_pipeline(self._target, settings.passes, self._target.opset)
         self._skip = check_skipped(settings.skip, [each for each in settings.passes or () if isinstance(each, Pass)])
         if self._pipeline:  # a pass that is there in spite of the profile's `skip` was named again
             self._skip |= set(self._target.skip) - {step.definition.name for step in self._pipeline.steps}
@@ -112,16 +112,15 @@ class Job:
         verifier = self._start_verifier(reference, model)
         report["before"] = facts.figures(model, loaded.size, self._target)
         edited = reference is not loaded.skeleton and reference.proto != loaded.skeleton.proto
-        pipeline = self._pipeline or build_pipeline(self._target, None, self._opset)
+        pipeline = self._pipeline or build_pipeline(self._target, None, self._target.opset)
         self._steps = pipeline.steps
         original = reference, None if edited or loaded.is_result else loaded.path
-        if (opset := self._opset_for(model)) != model.opset:
-            goal, hides_ops = self._target._replace(opset=opset, limits=Limits()), bool(model.header.functions)
-            if opset < model.opset and (hides_ops or any(lacks(node, goal) for node in model.graph.walk())):
-                reference, verifier, converted = self._lower(model, opset, pipeline, reference, verifier)
+        if (opset := opset_for(model, self._target, settings.passes is None)) != model.opset:
+            if needs_lowering(model, self._target, opset):
+                reference, verifier, start = self._lower(model, opset, pipeline, reference, verifier)
             else:
-                converted = _converted(reference, opset)
-            model, edited = build_model(converted), True
+                start = converted(reference, opset)
+            model, edited = build_model(start), True
         with self._rewriting(model, reference, verifier) as rewriter:
             pipeline.run(rewriter)
             fitting = None if lossy else self._fit_memory(rewriter)
@@ -167,14 +166,6 @@ class Job:
                 report["memory"]["executed"] = True
         return skeleton, plan
 
-    def _opset_for(self, model: Model) -> int:
-        """A model keeps an opset above the device's newest for as long as that changes no node."""
-        newest = self._target.limits.max_opset
-        if self._opset is not None or newest is None or self._settings.passes is not None:
-            return model.opset if self._opset is None else self._opset
-        device = self._target._replace(limits=Limits(max_opset=newest))
-        return newest if any(lacks(node, device) for node in model.graph.walk()) else model.opset
-
     def _lower(
         self, model: Model, opset: int, pipeline: Pipeline, reference: Skeleton, verifier: Verifier | None
     ) -> tuple[Skeleton, Verifier | None, Skeleton]:
@@ -187,18 +178,18 @@ class Job:
         self._steps = list(dict.fromkeys([*pipeline.steps, *lowering.in_order]))
         with self._rewriting(model, reference, verifier, self._target._replace(opset=opset)) as rewriter:
             lowering.run(rewriter)
-        converted = lowered = model_to_skeleton(model)
+        start = lowered = model_to_skeleton(model)
         try:
-            converted = _converted(lowered, opset, {miss.node: miss.reason for miss in lowering.in_order[0].missed})
+            start = converted(lowered, opset, lowering.in_order[0].missed)
         except UsageError:
-            if self._opset is not None:  # or else the nodes that remain are reported as breaking a limit
+            if self._target.opset is not None:  # or else the nodes that remain are reported as breaking a limit
                 raise
         if verifier:
             self._progress("verifying")
             self._accept(earlier := verifier.check(lowered, model, rewriter.log))
             self._earlier = earlier
             verifier.baseline.close()
-        return lowered, self._start_verifier(lowered, build_model(lowered)), converted
+        return lowered, self._start_verifier(lowered, build_model(lowered)), start
 
     def _check_deployment(self, runtime: Runtime, verifier: Verifier, result: Stored, original: Stored) -> None:
         from optimizer.verify.deployment import check_deployment
@@ -260,7 +251,7 @@ class Job:
             self._report["rewrites"] = facts.describe_rewrites([x for each in self._rewriters for x in each.log])
             self._report["hints"] = [
                 *dict.fromkeys(note for step in steps for note in step.notes),
-                *facts.hints(steps, self._target),
+                *hints(steps, self._target),
             ]
             self._report["warnings"] = [
                 *warnings,
@@ -336,12 +327,6 @@ class Job:
         self._report["verification"] = verification.to_json()
         if verification.verdict != "passed":
             raise VERDICT_ERRORS[verification.verdict](verification.message)
-
-
-def _converted(skeleton: Skeleton, opset: int, excuses: Mapping[str, str] | None = None) -> Skeleton:
-    from optimizer.edits.opset import convert_opset
-
-    return convert_opset(skeleton, opset, require_kernel_at, excuses)
 
 
 def _plan_content(plan: Plan) -> dict[str, Any]:

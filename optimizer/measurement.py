@@ -18,7 +18,7 @@ from optimizer.prepare import build_checked, edit_interface
 from optimizer.report import FORMAT, Report
 from optimizer.runtime.backend import ModelFile
 from optimizer.runtime.child import Runtime
-from optimizer.runtime.errors import RunError, brief
+from optimizer.runtime.errors import OptionError, RunError, brief
 from optimizer.runtime.files import as_file
 from optimizer.runtime.launch import REFERENCE
 from optimizer.runtime.timing import ratios, take_turns
@@ -106,6 +106,8 @@ class _Subject:
     def _explaining(self) -> Iterator[None]:
         try:
             yield
+        except OptionError as error:
+            raise UsageError(str(error)) from None
         except RunError as error:
             place = f" at {error.op}" if error.op else ""
             raise MismatchError(

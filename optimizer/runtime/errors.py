@@ -18,6 +18,10 @@ class NotInstalledError(RunError):
     """The runtime's package is missing. The message is the name of the module."""
 
 
+class OptionError(RunError):
+    """The runtime cannot do what an option asks, whatever the model."""
+
+
 class MissingKernelError(RunError):
     """The runtime does not know an op, or has no kernel for its types."""
 

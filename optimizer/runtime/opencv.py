@@ -10,7 +10,7 @@ import numpy as np
 from optimizer.runtime.backend import PROFILED_RUNS, Backend, LoadOptions, ModelFile
 from optimizer.runtime.errors import RunError
 
-_SOURCE_LOCATION = re.compile(r"OpenCV\(\S+\) \S+: error: \(.*?\)|in function '\w+'|^>", re.MULTILINE)
+_SOURCE_LOCATION = re.compile(r"OpenCV\(\S+\) \S+: error: \(.*?\)|in function '[^']*'|^>", re.MULTILINE)
 
 
 class OpenCv(Backend):

@@ -9,7 +9,7 @@ from typing import Any
 import tract
 
 from optimizer.runtime.backend import Backend, LoadOptions, ModelFile
-from optimizer.runtime.errors import RunError
+from optimizer.runtime.errors import OptionError, RunError
 
 
 class Tract(Backend):
@@ -18,7 +18,7 @@ class Tract(Backend):
 
     def open(self, model: ModelFile, options: LoadOptions) -> None:
         if (options.threads or 1) > 1:
-            raise RunError("its Python package runs on one thread only")
+            raise OptionError("--threads: the Python package of tract has one thread only")
         self._inputs = model.inputs
         self._runnable = tract.onnx().load(model.path).into_model().into_runnable()
 

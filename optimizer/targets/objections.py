@@ -35,17 +35,23 @@ def lacks(node: Node, target: Target) -> dict[str, str]:
     if limits.max_rank and (rank := _highest_rank(node)) > limits.max_rank:
         key = RANK if node.op in RESHAPES else f"{RANK} of {node.op}"
         found[key] = f"it has a tensor of rank {rank}, above the limit of {limits.max_rank}"
-    if (opset := target.opset or limits.max_opset) and opset < node.opset and not missing:
-        from optimizer.edits.opset.nodes import rehearse_conversion
-        from optimizer.runtime.onnxruntime.kernels import require_kernel_at
-
-        try:
-            require_kernel_at(node, opset)
-            if rehearse_conversion(node, opset) and not target.opset:
-                found[f"opset of {node.op}"] = f"it is written in another way at opset {opset}, the target's newest"
-        except Refusal as refusal:
-            found[f"opset of {node.op}"] = f"it cannot go to opset {opset}: {refusal.reason}"
+    if not missing and (reason := _opset_obstacle(node, target)):
+        found[f"opset of {node.op}"] = reason
     return found
+
+
+def _opset_obstacle(node: Node, target: Target) -> str | None:
+    if (opset := target.newest_opset) is None or opset >= node.opset:
+        return None
+    from optimizer.edits.opset.nodes import rehearse_conversion
+    from optimizer.runtime.onnxruntime.kernels import require_kernel_at
+
+    try:
+        require_kernel_at(node, opset)
+        is_misread = rehearse_conversion(node, opset) and opset != target.opset  # or else it will be converted
+    except Refusal as refusal:
+        return f"it cannot go to opset {opset}: {refusal.reason}"
+    return f"it is written in another way at opset {opset}, the target's newest" if is_misread else None
 
 
 def _highest_rank(node: Node) -> int:

@@ -1,6 +1,6 @@
 """The keys that a profile may have, and the values that each takes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 from optimizer.errors import UsageError, concerning, unknown_name
@@ -107,17 +107,21 @@ def _policy(setting: object) -> str:
     return policy
 
 
-def _ops(setting: object) -> tuple[str, ...]:
+def _ops(setting: object, forms: Collection[str] = ()) -> tuple[str, ...]:
     from onnx import defs
-
-    from optimizer.targets.forms import FORMS
 
     ops = _names(setting)
     for op in ops:
-        if op != "..." and "::" not in op and op not in FORMS and not defs.has(op):
+        if op != "..." and "::" not in op and op not in forms and not defs.has(op):
             known = [schema.name for schema in defs.get_all_schemas() if not schema.domain]
-            raise unknown_name("op", op, [*known, *FORMS])
+            raise unknown_name("op", op, [*known, *forms])
     return ops
+
+
+def _ops_and_forms(setting: object) -> tuple[str, ...]:
+    from optimizer.targets.forms import FORMS
+
+    return _ops(setting, FORMS)
 
 
 _limit = _or_off(_count)
@@ -133,8 +137,8 @@ PROFILE: Schema = {
     "extends": _text,
     "runtime": _or_off(_text),
     "opset": _limit,
-    "avoid": _ops,
-    "lower": _ops,
+    "avoid": _ops_and_forms,
+    "lower": _ops_and_forms,
     "pipeline": _names,
     "passes": _names,
     "skip": _names,
@@ -149,7 +153,7 @@ PROFILE: Schema = {
     },
     "limits": {
         "allowed_ops": _or_off(_ops),
-        "forbidden_ops": _ops,
+        "forbidden_ops": _ops_and_forms,
         "max_rank": _limit,
         "max_opset": _limit,
         "fixed_shapes": _flag,

@@ -77,6 +77,11 @@ class Target(NamedTuple):
     """Ops and forms that are better spelt out, although they break no limit."""
 
     @property
+    def newest_opset(self) -> int | None:
+        """The opset by which the result's nodes will be read, if the target says."""
+        return min(filter(None, (self.opset, self.limits.max_opset)), default=None)
+
+    @property
     def restricts_ops(self) -> bool:
         limits = self.limits
         return bool(limits.allowed_ops or limits.forbidden_ops or limits.max_rank or limits.max_opset or self.lower)

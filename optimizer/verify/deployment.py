@@ -14,7 +14,7 @@ from optimizer.runtime.files import as_file
 from optimizer.units import counted
 from optimizer.verify.runs.records import Rerun, Run
 from optimizer.verify.runs.seeds import without_noise
-from optimizer.verify.tolerance import Tolerance, has_non_finite, measure, worst
+from optimizer.verify.tolerance import Tolerance, has_non_finite, measure
 from optimizer.verify.verifier import Verifier
 
 Stored: TypeAlias = tuple[Skeleton, Path | None]
@@ -23,6 +23,8 @@ Stored: TypeAlias = tuple[Skeleton, Path | None]
 _MOST_RUNS = 4
 _OWN_ARITHMETIC = 0.01
 """A runtime that moves the original by less than this share of its peak only approximates, as with a quick Tanh."""
+_SATURATION = 5e-7
+"""Nor is this much a fault. Each runtime's Sigmoid and Tanh end in steps of 1e-7, and a flat output holds no more."""
 _SCATTER = 4
 """The result may then be this many times as far off, since such errors scatter from one graph to the next."""
 
@@ -85,7 +87,9 @@ class _Check:
             remark = "; it moves the original's outputs as much" * any(_is_as_near(*pair) for pair in pairs)
         if regression := next((new for new, old in doubtful if _works(old)), None):
             return self._failure(regression, None)
-        if len(doubtful) == len(pairs) or (doubtful and self._verifier.baseline.prober.given):
+        # Generated inputs may be ones that this runtime takes from no model. Only an original that works shows that.
+        are_odd = any(_works(old) for _, old in pairs) and not self._verifier.baseline.prober.given
+        if doubtful and not (are_odd and all(new.error and old.error for new, old in doubtful)):
             return self._failure(*doubtful[0])
         remark += f"; on {len(doubtful)} more, the original fails there too" * bool(doubtful)
         return Deployment(name, "passed", self._agreement(len(pairs) - len(doubtful)) + remark, None, bool(doubtful))
@@ -117,7 +121,7 @@ class _Check:
         if new.error:
             message = f"the result fails in {name}{place}: {brief(new.error).rstrip('.')}"
         else:
-            message = f"{name} computes the result differently{place and ', first'}{place}: it {new}"
+            message = f"{name} computes the result differently{place and ', first'}{place}; it {new}"
         if old is None:
             return Deployment(name, "failed", f"{message}. The original works there", op, False)
         deed = "fails there too" if old.error else "is computed differently there too"
@@ -150,8 +154,10 @@ def _compared(run: Run, names: list[str], outputs: list[Any], tolerance: Toleran
 
 
 def _works(original: Rerun) -> bool:
-    difference = worst(original.differences.values())
-    return original.agrees or not (original.error or difference.unlike or difference.relative > _OWN_ARITHMETIC)
+    return original.error is None and all(
+        each.agrees or (not each.unlike and (each.relative <= _OWN_ARITHMETIC or each.absolute <= _SATURATION))
+        for each in original.differences.values()
+    )
 
 
 def _is_as_near(result: Rerun, original: Rerun) -> bool:

@@ -26,7 +26,7 @@ def place_of_fault(
     error, graph = failure.error or RunError(), build_model(model).graph
     if error.op:
         return error.op, f" at {error.op}"
-    if error.node in (value.name for value in graph.inputs):
+    if error.node in [value.name for value in graph.inputs]:
         return None, f" at input '{error.node}'"
     # A runtime may add to the name of a node that it has taken apart.
     named = [node for node in graph.walk() if error.node and node.name and error.node.startswith(node.name)]

@@ -3,7 +3,7 @@
 from optimizer.rewrite import Pass
 
 # These fill RULES.
-from . import activations, arithmetic, attention, bodies, indexing, loops, normalizations, windows  # noqa: F401
+from . import activations, arithmetic, attention, bodies, indexing, loops, normalizations, products, windows  # noqa: F401
 from .ranks import merge_axes
 from .speller import RULES, Options
 

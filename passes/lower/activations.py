@@ -6,7 +6,7 @@ import numpy as np
 
 from optimizer.graph import Node, Value
 from optimizer.graph.operands import known_shape, operand
-from optimizer.graph.tensor import WIDE_FLOATS, numpy_dtype
+from optimizer.graph.tensor import WIDE_FLOATS, is_float, numpy_dtype
 from optimizer.ops.analyses.signed_zeros import require_zero_sign_unread
 from optimizer.ops.arguments import axis_of
 from optimizer.ops.elements import INTEGERS
@@ -61,15 +61,18 @@ def spell_mish(s: Speller, node: Node) -> Value:
 
 @spelling("Softplus")
 def spell_softplus(s: Speller, node: Node) -> Value:
-    """Softplus(x) = Relu(x) + Log(1 + Exp(-Abs(x))), which cannot overflow."""
+    """Softplus(x) = Relu(x) + Log(1 + Exp(-Abs(x))), which neither overflows nor vanishes."""
     x = s.widened(node.input())
-    tail = s("Log", s("Add", s("Exp", s("Neg", s("Abs", x))), 1))
+    total = s("Add", small := s("Exp", s("Neg", s("Abs", x))), 1)
+    # What that sum rounds away is added back, or the result would be 0 from about -17 down.
+    tail = s("Add", s("Log", total), s("Sub", small, s("Sub", total, 1)))
     return s.cast(s("Add", s("Relu", x), tail), node.output.dtype)
 
 
 @spelling("LeakyRelu", "PRelu")
 def spell_prelu(s: Speller, node: Node) -> Value:
     """PRelu(x, a) = Relu(x) - a * Relu(-x)"""
+    require(is_float(node.output.dtype), "runtimes have no Relu for integers")
     require_zero_sign_unread(node.output)
     x, slope = node.input(), node.optional_input(1) or node.attr("alpha")
     return s("Sub", s("Relu", x), s("Mul", s("Relu", s("Neg", x)), slope))

@@ -1,21 +1,17 @@
 """Arithmetic, comparisons and products in other arithmetic."""
 
-import math
 from functools import partial, reduce
 
 import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Node, Value
-from optimizer.graph.operands import constant_array, fixed_dims, known_integer, known_shape
+from optimizer.graph.operands import constant_array, known_shape
 from optimizer.graph.tensor import WIDE_FLOATS, is_float
 from optimizer.ops.arguments import reduced_axes
-from optimizer.rewrite import Refusal, require
+from optimizer.rewrite import require
 
 from .speller import Speller, spelling
-
-_LONGEST_FRAME = 2048
-"""The filters of an STFT grow with its square, and take 17 MB here."""
 
 
 @spelling("GreaterOrEqual", "LessOrEqual")
@@ -51,8 +47,11 @@ def spell_integer_extreme(s: Speller, node: Node) -> Value | None:
 @spelling("Mean", "Sum")
 def spell_sum(s: Speller, node: Node) -> Value:
     """Sum(a, b, c) = a + b + c, and Mean is that over their number."""
-    total: Value = reduce(partial(s, "Add"), node.reads())
-    return total if node.op == "Sum" else s("Div", total, len(node.inputs))
+    if node.op == "Sum":
+        return reduce(partial(s, "Add"), node.reads())
+    return s.cast(
+        s("Div", reduce(partial(s, "Add"), map(s.widened, node.reads())), len(node.inputs)), node.output.dtype
+    )
 
 
 @spelling("Neg")
@@ -63,8 +62,9 @@ def spell_neg(s: Speller, node: Node) -> Value:
 
 @spelling("Abs")
 def spell_abs(s: Speller, node: Node) -> Value:
-    """Abs(x) = Relu(x) + Relu(-x)"""
-    return s("Add", s("Relu", node.input()), s("Relu", s("Neg", node.input())))
+    """Abs(x) = Relu(x) + Relu(-x), and Max(x, -x) for integers."""
+    x = node.input()
+    return s("Add", s("Relu", x), s("Relu", s("Neg", x))) if is_float(x.dtype) else s("Max", x, s("Neg", x))
 
 
 @spelling("Reciprocal")
@@ -89,8 +89,8 @@ def spell_power(s: Speller, node: Node) -> Value:
     """x ** 2 = x * x and x ** 3 = x * x * x. Any other exponent gets the type of x, if that holds it exactly."""
     x, exponent = node.input(0), node.input(1)
     array = constant_array(exponent)
-    if exponent.shape == () and array in (2, 3):
-        return reduce(partial(s, "Mul"), [x] * int(array))
+    if array.size == 1 and array.ndim <= (x.rank or 0) and array.item() in (2, 3):
+        return reduce(partial(s, "Mul"), [x] * int(array.item()))
     converted = s.patch.constant(array, x.dtype)
     require(is_float(x.dtype) and np.array_equal(constant_array(converted), array), "its exponent has another type")
     return s("Pow", x, converted)
@@ -119,64 +119,3 @@ def spell_reduction(s: Speller, node: Node) -> Value:
     total = s("ReduceSum", terms, axes=axes, keepdims=node.attr("keepdims"))
     last = {"ReduceL2": "Sqrt", "ReduceLogSum": "Log"}.get(node.op)
     return s.cast(s(last, total) if last else total, node.output.dtype)
-
-
-@spelling("Gemm")
-def spell_gemm(s: Speller, node: Node) -> Value:
-    """Gemm(A, B, C) = alpha * A @ B + beta * C"""
-    require(node.input(0).rank == node.input(1).rank == 2, "its operands are not known to be matrices")
-    a, b = (
-        s("Transpose", each) if node.attr(f"trans{name}") else each
-        for name, each in zip("AB", node.reads(), strict=False)
-    )
-
-    def scaled(value: Value, name: str) -> Value:
-        return value if node.attr(name) == 1 else s("Mul", value, node.attr(name))
-
-    require(is_float(a.dtype) or node.attr("alpha") == node.attr("beta") == 1, "it scales integers")
-    product, addend = scaled(s("MatMul", a, b), "alpha"), node.optional_input(2)
-    return s("Add", product, scaled(addend, "beta")) if addend and node.attr("beta") else product
-
-
-@spelling("Einsum")
-def spell_einsum(s: Speller, node: Node) -> Value:
-    """Einsum(A, B) = MatMul of A and B with their axes ordered and merged, for two operands without an ellipsis."""
-    operands, arrow, result = node.attr("equation").replace(" ", "").partition("->")
-    terms = operands.split(",")
-    is_plain = all(term.isalpha() and len(set(term)) == len(term) for term in terms)
-    require(arrow and len(terms) == 2 and is_plain, "it is no product of two operands whose axes all have letters")
-    (left, right), (a, b) = terms, node.reads()
-    require(set(left) ^ set(right) <= set(result), "it sums an axis that only one operand has")
-    batch = [letter for letter in result if letter in left and letter in right]
-    rows, columns = ([x for x in result if x in term and x not in batch] for term in terms)
-    inner = [letter for letter in left if letter not in result]
-
-    def as_matrices(value: Value, term: str, *groups: list[str]) -> Value:
-        value = s("Transpose", value, perm=[term.index(letter) for letter in (*batch, *groups[0], *groups[1])])
-        sizes = dict(zip((*batch, *groups[0], *groups[1]), known_shape(value), strict=True))
-        return s.reshape(value, [*map(sizes.__getitem__, batch), *(math.prod(sizes[x] for x in g) for g in groups)])
-
-    product = s("MatMul", as_matrices(a, left, rows, inner), as_matrices(b, right, inner, columns))
-    sizes = dict(zip(left + right, (*known_shape(a), *known_shape(b)), strict=True))
-    product = s.reshape(product, [*known_shape(product)[:-2], *(sizes[letter] for letter in rows + columns)], a, b)
-    return s("Transpose", product, perm=[[*batch, *rows, *columns].index(x) for x in result]) if result else product
-
-
-@spelling("STFT")
-def spell_stft(s: Speller, node: Node) -> Value:
-    """STFT(x) = Conv(x, the window times each cosine and sine), for a real signal."""
-    signal, step, window, length = (node.optional_input(index) for index in range(4))
-    assert signal is not None and step is not None
-    require(known_shape(signal)[2:] in ((), (1,)), "its signal is complex")
-    size = fixed_dims(known_shape(window), "its window is dynamic")[0] if window else length and known_integer(length)
-    if not size or (stride := known_integer(step)) is None:
-        raise Refusal("its frame length or step is not constant")
-    require(size <= _LONGEST_FRAME, f"its frames are longer than {_LONGEST_FRAME}")
-    bins = size // 2 + 1 if node.attr("onesided") else size
-    angles = np.outer(np.arange(bins), np.arange(size)) % size * (2 * np.pi / size)
-    # Exact zeros, since a tiny imaginary part of either sign would turn a phase of pi into -pi.
-    waves = np.stack([np.cos(angles), -np.sin(angles)], axis=1).reshape(2 * bins, 1, size).round(14) + 0.0
-    filters = s.patch.constant(waves, signal.dtype)
-    row = s("Transpose", signal, perm=[0, 2, 1]) if signal.rank == 3 else s("Unsqueeze", signal, axes=[1])
-    frames = s("Conv", row, s("Mul", filters, window) if window else filters, strides=[stride], kernel_shape=[size])
-    return s("Reshape", s("Transpose", frames, perm=[0, 2, 1]), shape=[0, 0, bins, 2])

@@ -12,7 +12,7 @@ from optimizer.rewrite import Refusal, require
 from .speller import Speller, spelling
 
 _OPS = (
-    "BlackmanWindow Celu CenterCropPad Elu HammingWindow HannWindow MeanVarianceNormalization "
+    "BlackmanWindow Celu CenterCropPad Elu HammingWindow HannWindow "
     "NegativeLogLikelihoodLoss Selu Shrink SoftmaxCrossEntropyLoss Softsign SwiGLU ThresholdedRelu"
 )
 _CONSTANT_TYPES = {"value_float": 1, "value_floats": 1, "value_int": 7, "value_ints": 7}

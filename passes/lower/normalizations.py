@@ -59,7 +59,7 @@ def spell_group_normalization(s: Speller, node: Node) -> Value:
 def spell_batch_normalization(s: Speller, node: Node) -> Value:
     """BatchNormalization(x) = (x - mean) * (scale / Sqrt(variance + epsilon)) + bias"""
     require(not is_training(node) and node.attr("spatial", 1), "it is in training mode, or not spatial")
-    x = node.input()
+    x = s.widened(node.input())
     if all(value.const is not None for value in node.reads()[1:]):  # here, since the target may lack Sqrt and Div
         gain, bias, mean, variance = (constant_array(value).astype(float) for value in node.reads()[1:])
         with np.errstate(all="ignore"):
@@ -68,7 +68,16 @@ def spell_batch_normalization(s: Speller, node: Node) -> Value:
     else:
         given, offset, centre, spread = (s.cast(value, x.dtype) for value in node.reads()[1:])
         factor = s("Div", given, s("Sqrt", s("Add", spread, node.attr("epsilon"))))
-    return _scaled(s, s("Sub", x, _for_channels(s, centre, x)), factor, offset)
+    return s.cast(_scaled(s, s("Sub", x, _for_channels(s, centre, x)), factor, offset), node.output.dtype)
+
+
+@spelling("MeanVarianceNormalization")
+def spell_mean_variance_normalization(s: Speller, node: Node) -> Value:
+    """MeanVarianceNormalization(x) = (x - mean(x)) / (Sqrt(variance(x)) + epsilon)"""
+    x, axes = s.widened(node.input()), node.attr("axes") or None
+    centred = s("Sub", x, s("ReduceMean", x, axes=axes))
+    spread = s("Add", s("Sqrt", s("ReduceMean", s("Pow", centred, 2), axes=axes)), node.attr("epsilon", 1e-9))
+    return s.cast(s("Div", centred, spread), node.output.dtype)
 
 
 @spelling("LpNormalization")

@@ -1,23 +1,27 @@
 """Spelling a node in other ops, and those again, until the target has them all."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, reduce, wraps
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
 from optimizer.graph import Dim, Node, Value
+from optimizer.graph.dims import exact_quotient
 from optimizer.graph.operands import known_shape
-from optimizer.graph.tensor import dtype_name
 from optimizer.ops.analyses.rounding import require_no_tie_after
 from optimizer.ops.arguments import OPEN_ENDS, reshape_target
 from optimizer.rewrite import QUANTIZED_UNITS, Context, Patch, Refusal, Rule, option, require
 from optimizer.rewrite.guards import Wishes
 from optimizer.rewrite.patch import Operand
 from optimizer.targets.objections import RANK, lacks
+
+from .fixed_masks import fixed_mask
 
 Spelt = Value | Sequence[Value | None] | None
 """What stands for the node's first output, or for each. None if the spelling is not for such a node."""
@@ -120,29 +124,39 @@ class Speller:
         return self("Slice", value, starts=starts, ends=ends, axes=[axis], steps=[step])
 
     def reshape(self, value: Value, shape: Sequence[Dim], *measured: Value) -> Value:
-        """Each dynamic size must be that of an axis of `value` or of one of `measured`."""
+        """Each dynamic size must be a multiple of some neighbouring axes of `value`, or of one of `measured`."""
         if value.shape == tuple(shape):
             return value
         with suppress(Refusal):
             require(0 not in shape, "it is empty")
             return self("Reshape", value, shape=reshape_target(value.shape, shape, self.patch.graph))
-        places = {size: (each, axis) for each in (value, *measured) for axis, size in enumerate(known_shape(each))}
-        require(all(isinstance(size, int) or size in places for size in shape), "a size is dynamic", "--input-shape")
-        sizes = [self.integers([size]) if isinstance(size, int) else self.size(*places[size]) for size in shape]
+        sizes = [self._measured(size, [value, *measured]) for size in shape]
         return self.reshape_exactly(value, self("Concat", *sizes, axis=0))
 
     def reshape_exactly(self, value: Value, sizes: Value) -> Value:
         """A size of 0 means 0, in any opset."""
-        opset = self.target.opset or self.target.limits.max_opset or self.patch.graph.model.opset
-        if min(opset, self.patch.graph.model.opset) >= 14:
+        if min(self.target.newest_opset or 14, self.patch.graph.model.opset) >= 14:
             return self("Reshape", value, sizes, allowzero=1)
         # Here 0 copies the operand's size, so the operand first gets a 0 in the same places, and 1 in the others.
         zeros = self.cast(self.cast(sizes, TensorProto.BOOL), TensorProto.INT64)
         return self("Reshape", self("Expand", self("Reshape", value, shape=[-1]), zeros), sizes)
 
+    def _measured(self, size: Dim, values: Sequence[Value]) -> Value:
+        if isinstance(size, int):
+            return self.integers([size])
+        for value in values:
+            dynamic = [(axis, dim) for axis, dim in enumerate(known_shape(value)) if not isinstance(dim, int)]
+            for start, stop in itertools.combinations(range(len(dynamic) + 1), 2):
+                if isinstance(factor := exact_quotient(size, math.prod(dim for _, dim in dynamic[start:stop])), int):
+                    parts = [self.size(value, axis) for axis, _ in dynamic[start:stop]]
+                    return reduce(partial(self, "Mul"), parts + [self.integers([factor])] * (factor != 1))
+        raise Refusal("one of its sizes is dynamic", flag="--input-shape")
+
     def _accepted(self, node: Node) -> list[Value]:
         if not (objections := self.objections(node)):
             return node.outputs
+        if (known := fixed_mask(node.output)) is not None:
+            return [self.patch.constant(known)]
         for spell in (each for each in _SPELLINGS.get(node.op, ()) if each not in self._in_use):
             self._in_use.append(spell)
             try:
@@ -153,8 +167,7 @@ class Speller:
                 self._in_use.pop()
             if len(whole := list(filter(None, results))) >= len(node.outputs):
                 return whole
-        kind = f"{node.op} of {dtype_name(node.output.dtype)}" if node.output.dtype else node.op
-        raise Refusal(f"that takes a {kind}, and {next(iter(objections.values()))}")
+        raise Refusal(f"that takes {node.op}, and {next(iter(objections.values()))}")
 
 
 def _listed(results: Value | Sequence[Value | None]) -> Sequence[Value | None]:

@@ -91,6 +91,13 @@ def test_a_fault_that_a_rewrite_brought_in_is_told_apart(demo):
     assert optimize(model, target=demo, verify=False).report["deployment"] is None
 
 
+def test_an_original_that_does_not_load_excuses_no_wrong_value(demo):
+    demo.write_text('runtime = "demo"\nlimits.forbidden_ops = ["LeakyRelu"]')
+    model = parse("g (float[N,3] x) => (float[N,3] y) { r = LeakyRelu(x) s = Sign(x) y = Add(r, s) }")
+    assert optimize(model, target=demo, dims={"N": 1}).report["deployment"]["verdict"] == "passed"
+    assert failure(model, demo)["op"] == "Sign"
+
+
 def test_a_runtime_may_approximate_as_much_as_it_does_in_the_original(demo):
     report = optimize(chain("y = Tanh(i)"), target=demo).report
     assert report["deployment"]["message"].endswith("it moves the original's outputs as much")

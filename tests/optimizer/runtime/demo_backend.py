@@ -1,4 +1,4 @@
-"""A plugin's backend. It lacks Det, gets Sin wrong, crashes on Cos, and is a little off in Tanh."""
+"""A plugin's backend. It lacks two ops, gets Sin wrong and Sign in a batch, crashes on Cos, and approximates Tanh."""
 
 import os
 
@@ -13,6 +13,11 @@ from optimizer.runtime.backend import Backend
 class Sin(OpRun):
     def _run(self, x):
         return (x,)
+
+
+class Sign(OpRun):
+    def _run(self, x):
+        return (np.sign(x) * len(x),)
 
 
 class Cos(OpRun):
@@ -30,7 +35,7 @@ class Demo(Backend):
         proto = onnx.load(model.path)
         if any(node.op_type in ("Det", "LeakyRelu") for node in proto.graph.node):
             raise NotImplementedError("no such\nkernel")
-        self._evaluator = ReferenceEvaluator(proto, new_ops=[Sin, Cos, Tanh])
+        self._evaluator = ReferenceEvaluator(proto, new_ops=[Sin, Sign, Cos, Tanh])
 
     def run(self, feeds):
         return self._evaluator.run(None, feeds)

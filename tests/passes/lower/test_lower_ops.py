@@ -10,6 +10,7 @@ from optimizer.pipeline import load_target
 from optimizer.targets import Limits
 from optimizer.targets.limits import find_violations
 from optimizer.testing import assert_equivalent, check, check_refused, parse, rewrite
+from tests.harness import run
 
 PASS = "lower-ops"
 
@@ -39,12 +40,56 @@ def test_hard_swish():
 
 def test_a_spelling_is_spelt_again_until_the_target_has_its_ops():
     outcome = check(graph("y = Mish(x)", opset=18), PASS, target=lacking("Mish", "Softplus", "Abs", "Neg"))
-    assert outcome.fired == ["spell-mish"] and set(outcome.ops) == {"Add", "Exp", "Log", "Mul", "Relu", "Tanh"}
+    assert outcome.fired == ["spell-mish"] and set(outcome.ops) == {"Add", "Exp", "Log", "Mul", "Relu", "Sub", "Tanh"}
     check_refused(graph("y = Mish(x)", opset=18), PASS, "the target has no Tanh", target=lacking("Mish", "Tanh"))
 
 
-def test_softplus_does_not_overflow():
-    check(graph("y = Softplus(x)", "3"), PASS, target=lacking("Softplus"), feeds={"x": np.float32([-200, 0, 200])})
+def test_softplus_neither_overflows_nor_vanishes():
+    model, feeds = graph("s = Softplus(x) y = Log(s)", "5"), {"x": np.float32([-60, -16, -7, 0, 200])}
+    assert "Softplus" not in check(model, None, target="onnxruntime", feeds=feeds).counts
+
+
+def test_float32_statistics_are_not_rounded_to_float16():
+    text = "g (float16[1,1] x) => (float16[1,1] y) { y = BatchNormalization(x, one, one, mean, variance) }"
+    model = parse(text, one=np.float16([1]), mean=np.float32([1000.2]), variance=np.float32([0.25]))
+    [y] = run(optimize(model, opset=13, verify=False).to_proto(), {"x": np.float16([[1000.5]])})
+    assert y.item() == pytest.approx(1.6, abs=2e-3)
+
+
+def test_abs_of_integers():
+    check("g (int64[3] x) => (int64[3] y) { y = Abs(x) }", PASS, ["Neg", "Max"], target=lacking("Abs"))
+
+
+@pytest.mark.parametrize(
+    "equation", ["bchw,bchv->bwv", "bchw,bcxy->bhwxy", "...w,...w->...", "bchw->wb", "...hw", "abcd,abed"]
+)
+def test_einsum_at_dynamic_sizes(equation):
+    model = parse(
+        f'g (float[N,2,H,W] x) => (y) {{ y = Einsum<equation = "{equation}">(x{", x" * ("," in equation)}) }}'
+    )
+    model.graph.output[0].type.tensor_type.elem_type = 1
+    assert_equivalent(model, optimize(model, opset=11, verify=False).to_proto())
+
+
+@pytest.mark.parametrize("body", ["y = Flatten(x)", "y = DepthToSpace<blocksize = 2>(x)"])
+def test_shapes_that_are_products_of_dynamic_sizes(body):
+    check(graph(body, "N,4,H,W"), PASS, target=lacking("Flatten", "DepthToSpace"))
+
+
+@pytest.mark.parametrize("body", ["y = Attention<is_causal = 1>(x, x, x)", "y = Trilu(x)"])
+def test_a_fixed_mask_needs_no_ops_of_the_target(body):
+    assert optimize(graph(body, "1,2,4,4", 23), target="vpu", strict=True).report["violations"] == []
+
+
+def test_a_normalization_that_the_myriad_compiler_would_fuse_wrongly_gets_no_pow():
+    for x, has_pow in (("2,6", False), ("2,3,6", True)):
+        report = optimize(graph("y = LayerNormalization(x, s)", x, s=(6,)), target="vpu", strict=True).report
+        assert ("Pow" in report["after"]["ops"]) == has_pow
+
+
+def test_an_opset_above_the_device_s_newest_lifts_no_limit():
+    with pytest.raises(LimitError, match="in another way at opset 13"):
+        optimize(graph("y = ReduceMean(x, a)", opset=18, a=ints(1)), target="vpu", opset=18, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float", "float16"])
@@ -87,7 +132,7 @@ def test_ops_and_forms_at_any_batch(body, lacked, weights):
         ("r = Relu(x) y = Reciprocal(r)", "Relu", "sign of a zero", {}),
         ('y = Pad<mode = "reflect">(x, p)', "Pad", "shorter than its pads", {"p": ints(1, 0, 0, 0, 0, 0)}),
         ('y = Pad<mode = "edge">(x, p)', "negative-pads", "also repeats", {"p": ints(0, 0, 1, 0, 0, -1)}),
-        ('y = Einsum<equation = "bij->b">(x)', "Einsum", "two operands", {}),
+        ('y = Einsum<equation = "bij,bij,bij->b">(x, x, x)', "Einsum", "two operands", {}),
         ("y = GRU<hidden_size = 2>(x, w, r)", "GRU", "length is dynamic", {"w": (1, 6, 6), "r": (1, 6, 2)}),
     ],
 )
@@ -201,8 +246,8 @@ def test_ops_inside_a_function_are_spelt_too():
 
 
 def test_an_op_that_cannot_be_spelt_is_named_with_the_cause():
-    with pytest.raises(UsageError, match=r"Einsum node .* It cannot be spelt in other ops: it is no product"):
-        optimize(graph('y = Einsum<equation = "bij->b">(x)'), opset=11)
+    with pytest.raises(UsageError, match=r"Einsum node .* It cannot be spelt in other ops: it has more than two"):
+        optimize(graph('y = Einsum<equation = "bij,bij,bij->b">(x, x, x)'), opset=11)
 
 
 def test_a_profile_sets_the_opset_and_skips_rules(tmp_path):
