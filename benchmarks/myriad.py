@@ -17,7 +17,7 @@ from benchmarks.measure import corpus_models, print_table
 from optimizer import optimize
 
 _SMALL_BYTES = 110_000_000
-_PATIENCE = 120
+_PATIENCE = 600
 # It asks for a device only once the network has compiled.
 _COMPILE = """
 import sys

@@ -117,7 +117,9 @@ class _Subject:
 
 def _find_feeds(loaded: Loaded, settings: Settings) -> Feeds:
     """As verification would. The shapes that the user gave choose the inputs, and the model is timed as it is."""
-    skeleton, _ = edit_interface(loaded.skeleton, settings)
+    skeleton, edit = edit_interface(loaded.skeleton, settings)
+    if edit and edit.opened:
+        raise UsageError("--input-shape: a model is timed as it is, so a fixed size cannot change here")
     model = build_checked(skeleton, settings)
     with Verifier(skeleton, model, settings.for_verification(skeleton.proto.graph)) as verifier:
         baseline = verifier.baseline

@@ -51,6 +51,7 @@ def test_the_table_has_a_row_for_each_model(opt):
     [
         (["small.onnx", "--threads=0"], 2, "--threads must be finite and positive"),
         (["small.onnx", "--seconds=nan"], 2, "--seconds must be finite"),
+        (["small.onnx", "--input-shape=2,5"], 2, "a fixed size cannot change"),
         (["missing.onnx"], 2, "missing.onnx"),
         (["small.onnx", "renamed.onnx"], 2, "an input 'z' that the first lacks"),
         (["small.onnx", "fixed.onnx", "--dim=N=2"], 1, "fixed.onnx fails in onnxruntime"),
