@@ -26,9 +26,11 @@ from optimizer.runtime.timing import ratios, take_turns
 _TARGETS = tuple(launch.BACKENDS)
 _OTHERS = {"mnn": "benchmarks.backends:Mnn", "ncnn": "benchmarks.backends:Ncnn"}
 _OURS, _PEERS = ("opt", "target"), ("onnxsim", "onnxslim")
+_BEST = "the better of the two"
 _RANDOM_WEIGHTS = ("dcgan", "fsrcnn", "inception_dense", "tiny_yolov2", "unet", "vgg16_features")
 _CHAOTIC = ("kokoro",)
-"""One last digit moves their outputs by half the peak, so only the shape and the range can be compared."""
+"""One last digit moves their outputs by half the peak, so only the shape and the range can be compared.
+That is done in onnxruntime alone. In MNN, one such file gives that range in one process and garbage in the next."""
 _SLOWER = 1.05
 
 Cells = dict[str, float | str]
@@ -55,7 +57,8 @@ def _measure(name: str, paths: dict[str, Path], inputs: dict, expected: list, se
     """An input that the runtime computes to 5% works. A result may be twice as far off as the input."""
     cells: Cells = {}
     with ExitStack() as processes:
-        loaded, allowed = {}, 1.0 if paths["input"].stem in _CHAOTIC else 0.05
+        is_chaotic = paths["input"].stem in _CHAOTIC and name == launch.REFERENCE
+        loaded, allowed = {}, 1.0 if is_chaotic else 0.05
         for tool, path in paths.items():
             runtime = processes.enter_context(Runtime(name))
             try:
@@ -69,7 +72,7 @@ def _measure(name: str, paths: dict[str, Path], inputs: dict, expected: list, se
             if tool == "input":
                 if cells:
                     return cells
-                allowed = allowed if path.stem in _CHAOTIC else max(AGREES, 2 * error)
+                allowed = allowed if is_chaotic else max(AGREES, 2 * error)
         turns = take_turns([partial(runtime.time, inputs) for runtime in loaded.values()], seconds * len(loaded))
     return cells | {tool: median(ratios(own, turns[0])) for tool, own in zip(loaded, turns, strict=True)}
 
@@ -97,11 +100,16 @@ def _text(cell: float | str | None) -> str:
     return "" if cell is None else cell.partition(":")[0] if isinstance(cell, str) else f"{cell:.2f}"
 
 
+def _best_peer(cells: Cells) -> Cells:
+    timed = [cells[tool] for tool in _PEERS if not isinstance(cells.get(tool, ""), str)]
+    return {_BEST: min(timed)} if timed else {}
+
+
 def _summary(name: str, by_model: dict[str, Cells], tools: list[str]) -> list[list[object]]:
     """In the mean, a result that does not work counts as the input, which its user would keep."""
-    working = {model: cells for model, cells in by_model.items() if cells["input"] == 1}
+    working = {model: cells | _best_peer(cells) for model, cells in by_model.items() if cells["input"] == 1}
     rows = []
-    for tool in (tool for tool in tools if any(tool in cells for cells in working.values())):
+    for tool in (tool for tool in (*tools, _BEST) if any(tool in cells for cells in working.values())):
         timed = {model: cells[tool] for model, cells in working.items() if not isinstance(cells.get(tool, ""), str)}
         everything = {model: timed.get(model, 1.0) for model in working}
         trained = [ratio for model, ratio in everything.items() if not model.startswith(_RANDOM_WEIGHTS)]

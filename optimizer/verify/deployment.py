@@ -41,6 +41,7 @@ class Deployment(NamedTuple):
 
 def check_deployment(runtime: Runtime, verifier: Verifier, result: Stored, original: Stored) -> Deployment:
     baseline = verifier.baseline
+    baseline.wait()  # an unchanged model is verified after its first run
     required = set(required_input_names(result[0].proto.graph))
     runs = baseline.runs or [Run(probe, {}) for probe in baseline.partial]
     # Few runtimes take empty tensors, overridden weights or NaN as the standard says, and few users send them.

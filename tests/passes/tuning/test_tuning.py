@@ -114,3 +114,12 @@ def test_long_attention_goes_head_by_head():
     }
     check_refused(attention(64), "split-heads")
     check_refused(attention(1024, ", float[1,4,1024,1024] p"), "split-heads")
+
+
+def test_tied_weights_are_read_as_they_are():
+    body = "e = Gather(w, i) t = Transpose(w) y = MatMul(e, t)"
+    text = f"g (int64[N,L] i) => (float[N,L,600] y) {{ {body} }}"
+    feeds = [{"i": np.ones(shape, np.int64)} for shape in ((2, 3), (2, 0))]
+    outcome = check(parse(text, w=(600, 8)), None, target="opencv", feeds=feeds)
+    assert "Gemm" in outcome.ops and "Transpose" not in outcome.ops
+    check_refused(parse(text, 13, w=(600, 8)), "tied-weights-to-gemm", "allowzero")
