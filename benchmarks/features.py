@@ -10,6 +10,7 @@ from benchmarks.corpus.feeds import feeds
 from benchmarks.measure import OPT, measure, print_table
 
 _MODELS = ("ppocr_cls", "unet", "distilbert_ts")
+_TARGETS = ("onnxruntime", "openvino", "opencv", "vpu", "cldnn", "gna")
 
 
 def _commands(model: Path, scratch: Path) -> dict[str, list[str | Path]]:
@@ -34,7 +35,10 @@ def _commands(model: Path, scratch: Path) -> dict[str, list[str | Path]]:
         "the same with `verify=False`": python("optimize(a, verify=False).save(b)"),
         "`opt compare`": [OPT, "compare", model, output],
         "`compare(a, b)`": python("compare(a, b)"),
-        **{f"`--target {target}`": [*optimize, "--target", target] for target in ("vpu", "cldnn", "gna")},
+        **{f"`--target {target}`": [*optimize, "--target", target] for target in _TARGETS},
+        "`--opset 11`": [*optimize, "--opset", "11"],
+        "`optimize(path, opset=11)`": python("optimize(a, opset=11, output=b)"),
+        "`opt bench`, timing for 1 s": [OPT, "bench", model],
         "`--memory-budget min`": [*optimize, *fixed, "--memory-budget", "min"],
         "`--report r.html`": [*optimize, *fixed, "--report", scratch / "r.html"],
         "`opt inspect`": [OPT, "inspect", model],

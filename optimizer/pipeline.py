@@ -67,7 +67,7 @@ def build_pipeline(target: Target, passes: Iterable[str | Pass] | None, opset: i
     for step in pipeline.steps:
         step.is_asked_for = passes is not None or opset is not None or target.name != "cpu"
         if passes is None and not step.definition.lowering:
-            step.avoid = target.lower if step.definition.name == LOWER else _avoided(target, opset is not None)
+            step.avoid = target.lower if step.definition.name == LOWER else _avoided(target, opset)
     return pipeline
 
 
@@ -79,10 +79,12 @@ def lowering_pipeline(pipeline: Pipeline, target: Target) -> Pipeline:
     return Pipeline([inlining, *pipeline.together], [lowering], True, [])
 
 
-def _avoided(target: Target, has_opset: bool) -> frozenset[str]:
+def _avoided(target: Target, opset: int | None) -> frozenset[str]:
     """Whoever names an opset but no runtime says that theirs has the ops of that opset."""
-    lifts_ops = has_opset and target.runtime is None
-    return frozenset([*(name for name in target.avoid if name in FORMS or not lifts_ops), *target.lower])
+    avoided = set(target.avoid)
+    if opset is not None and target.runtime is None:
+        avoided &= FORMS.keys() - {"stacked-product"} if opset >= 23 else FORMS.keys()  # Attention reads such products
+    return frozenset([*avoided, *target.lower])
 
 
 def make_step(definition: Pass, target: Target, settings: Mapping[str, object]) -> Step:

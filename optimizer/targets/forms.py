@@ -107,6 +107,13 @@ def long_attention(attention: Node) -> bool:
     return isinstance(scores, int) and scores >= 1 << 20
 
 
+@_form("MatMul")
+def stacked_product(product: Node) -> bool:
+    """MatMul of a constant matrix with a dynamic tensor of three axes or more"""
+    x, weights = product.input(0), product.input(1)
+    return weights.const is not None and weights.rank == 2 and (x.rank or 0) > 2 and x.static_shape is None
+
+
 @_form("Gemm")
 def transposing_gemm(gemm: Node) -> bool:
     """Gemm that transposes its first operand"""

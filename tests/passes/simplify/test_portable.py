@@ -83,3 +83,10 @@ def test_a_recurrent_layer_keeps_its_unread_outputs():
 def test_a_split_that_stays_keeps_feeding_its_concat():
     text = "g (float[4] x) => (float[6] y) { a, b = Split(x) r = Relu(b) y = Concat<axis = 0>(a, b, r) }"
     check_refused(parse(text), None)
+
+
+def test_a_gemm_between_dynamic_reshapes_stays_until_attention_is_asked_for():
+    body = "f = Reshape(x, flat) g = Gemm(f, w) s = Shape(x) y = Reshape<allowzero = 1>(g, s)"
+    model = parse(f"g (float[N,L,4] x) => (float[N,L,4] y) {{ {body} }}", flat=np.int64([-1, 4]), w=(4, 4))
+    assert "Gemm" in rewrite(model, None).ops
+    assert rewrite(model, None, opset=23).ops == rewrite(model, None, "onnxruntime").ops == ["MatMul"]
