@@ -66,9 +66,9 @@ def intercepting(visit: Callable[[int, Patch], None]) -> Iterator[list[int]]:
     """Show each patch to `visit` before it is applied. Yields the numbers of the rewrites made so far."""
     applied: list[int] = []
 
-    def visiting_apply(patch: Patch, mark: str | None) -> Any:
+    def visiting_apply(patch: Patch, *settings: Any) -> Any:
         visit(len(applied) + 1, patch)
-        if (change := apply(patch, mark)) is not None:
+        if (change := apply(patch, *settings)) is not None:
             applied.append(len(applied) + 1)
         return change
 

@@ -115,12 +115,12 @@ class Job:
         pipeline = self._pipeline or build_pipeline(self._target, None, self._target.opset)
         self._steps = pipeline.steps
         original = reference, None if edited or loaded.is_result else loaded.path
-        if (opset := opset_for(model, self._target, settings.passes is None)) != model.opset:
-            if needs_lowering(model, self._target, opset):
-                reference, verifier, start = self._lower(model, opset, pipeline, reference, verifier)
-            else:
-                start = converted(reference, opset)
+        opset = opset_for(model, self._target, settings.passes is None)
+        if needs_lowering(model, self._target, opset):
+            reference, verifier, start = self._lower(model, opset, pipeline, reference, verifier)
             model, edited = build_model(start), True
+        elif opset != model.opset:
+            model, edited = build_model(converted(reference, opset)), True
         with self._rewriting(model, reference, verifier) as rewriter:
             pipeline.run(rewriter)
             fitting = None if lossy else self._fit_memory(rewriter)
@@ -156,10 +156,7 @@ class Job:
                 verification.message += f"; {finding}"
             if not lossy or verification.verdict != "passed":
                 self._accept(verification)
-            if self._deployed:
-                self._check_deployment(
-                    self._deployed, verifier, (written, model_file.path if model_file else None), original
-                )
+            self._check_deployment(verifier, (written, model_file.path if model_file else None), original)
             if plan and settings.plan:
                 self._progress("executing the memory plan")
                 execute_plan(plan, model, verifier, self._runtime)
@@ -191,7 +188,9 @@ class Job:
             verifier.baseline.close()
         return lowered, self._start_verifier(lowered, build_model(lowered)), start
 
-    def _check_deployment(self, runtime: Runtime, verifier: Verifier, result: Stored, original: Stored) -> None:
+    def _check_deployment(self, verifier: Verifier, result: Stored, original: Stored) -> None:
+        if (runtime := self._deployed) is None:
+            return
         from optimizer.verify.deployment import check_deployment
 
         self._progress(f"running the result in {runtime.name}")

@@ -29,7 +29,6 @@ def find_violations(model: Model, target: Target) -> list[Violation]:
 
 
 def _reasons(node: Node, target: Target, functions: set[FunctionKey]) -> Iterator[str]:
-    limits = target.limits
     lacking = lacks(node, target)
     yield from lacking.values()
     if node.op in lacking:
@@ -38,6 +37,12 @@ def _reasons(node: Node, target: Target, functions: set[FunctionKey]) -> Iterato
         yield "it calls a function, whose nodes are not checked; run inline-functions first"
     yield from hardware_obstacles(node, target)
     inputs = [value for value in node.inputs if value and value.is_input and value not in value.graph.initializers]
+    yield from _size_reasons(node, inputs, target)
+
+
+def _size_reasons(node: Node, inputs: list[Value], target: Target) -> Iterator[str]:
+    """`inputs` are those of the graph that the node reads."""
+    limits = target.limits
     if limits.fixed_shapes:  # named where a size starts to be dynamic, not at every node after it
         is_source = all(value.static_shape is not None for value in node.reads())
         for value in (*inputs, *(output for output in node.outputs if is_source and output.uses)):
