@@ -37,6 +37,15 @@ def external_pieces(skeleton: Skeleton, location: str) -> tuple[list[Piece], lis
     return _resolve_stubs(skeleton, append), data
 
 
+def stored_pieces(skeleton: Skeleton, location: str, is_external: bool) -> tuple[list[Piece], list[Piece]]:
+    """The content of the model file and of its data file, which is empty unless one is asked for or needed."""
+    if not is_external:
+        pieces = inline_pieces(skeleton)
+        if wire.total_length(pieces) <= MAX_PROTOBUF_BYTES:
+            return pieces, []
+    return external_pieces(skeleton, location)
+
+
 def has_our_layout(data: SourceFile, blobs: Iterable[Blob]) -> bool:
     """Whether a data file holds these blobs just as `external_pieces` would place them, and nothing else."""
     size = 0

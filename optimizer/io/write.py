@@ -18,10 +18,10 @@ from optimizer.graph.blobs import Blob, SourceFile
 from optimizer.graph.proto.write import Skeleton
 from optimizer.io.access import describe_access, set_access
 from optimizer.io.inputs import Inputs, entry
-from optimizer.io.layout import MAX_PROTOBUF_BYTES, external_pieces, has_our_layout, inline_pieces
+from optimizer.io.layout import external_pieces, has_our_layout, stored_pieces
 from optimizer.io.load import Loaded, data_files_named_by, load
 from optimizer.io.staging import Staging, uninterrupted
-from optimizer.io.wire import Piece, total_length
+from optimizer.io.wire import total_length
 
 _LOCK_WAIT_SECONDS = 2
 """A lock is held for a few renames. Whoever waits longer takes another name, which needs no one's consent."""
@@ -44,7 +44,7 @@ class ModelStaging(Staging):
     def write_model(self, skeleton: Skeleton) -> None:
         """Data is external if the source's was, or if it has to be."""
         self._skeleton, data_name = skeleton, f"{self.destination.name}.data"
-        model, data = _model_files(skeleton, self._source, data_name)
+        model, data = stored_pieces(skeleton, data_name, bool(self._source.data_files))
         self._write(self.path, model, self._source.files)
         if data:
             self._data = self._folder / data_name
@@ -206,15 +206,6 @@ def _same_bytes(one: Path, other: Path) -> bool:
     return filecmp.cmp(one, other, shallow=False)
 
 
-def _model_files(skeleton: Skeleton, source: Loaded, data_name: str) -> tuple[list[Piece], list[Piece]]:
-    """The content of the model file and of its data file, which is empty if none is needed."""
-    if not source.data_files:
-        pieces = inline_pieces(skeleton)
-        if total_length(pieces) <= MAX_PROTOBUF_BYTES:
-            return pieces, []
-    return external_pieces(skeleton, data_name)
-
-
 def stored_size(skeleton: Skeleton, source: Loaded, name: str) -> int:
     """The bytes that the model takes when it is written under this name, with its data file."""
-    return sum(map(total_length, _model_files(skeleton, source, f"{name}.data")))
+    return sum(map(total_length, stored_pieces(skeleton, f"{name}.data", bool(source.data_files))))

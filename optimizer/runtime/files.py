@@ -7,8 +7,7 @@ from pathlib import Path
 
 from optimizer.edits.interface import required_input_names
 from optimizer.graph.proto.write import Skeleton
-from optimizer.io.layout import MAX_PROTOBUF_BYTES, external_pieces, inline_pieces, write_pieces
-from optimizer.io.wire import total_length
+from optimizer.io.layout import stored_pieces, write_pieces
 from optimizer.runtime.backend import ModelFile
 
 
@@ -21,10 +20,7 @@ def as_file(model: Skeleton, path: Path | None = None) -> Iterator[ModelFile]:
         yield ModelFile(str(path.absolute()), *interface)
         return
     with tempfile.TemporaryDirectory(prefix="opt-", ignore_cleanup_errors=True) as folder:
-        files = {"model.onnx": inline_pieces(model)}
-        if total_length(files["model.onnx"]) > MAX_PROTOBUF_BYTES:
-            files["model.onnx"], files["weights"] = external_pieces(model, "weights")
-        for name, pieces in files.items():
+        for name, pieces in zip(("model.onnx", "weights"), stored_pieces(model, "weights", False), strict=True):
             with Path(folder, name).open("wb") as file:
                 write_pieces(pieces, file)
         yield ModelFile(str(Path(folder, "model.onnx")), *interface)

@@ -32,10 +32,11 @@ def _form(*ops: str) -> Callable[[Callable[[Node], object]], None]:
     return lambda holds: FORMS.update({holds.__name__.replace("_", "-"): Form(ops, holds.__doc__ or "", holds)})
 
 
-def forms_of(node: Node) -> Iterator[str]:
+def forms_of(node: Node, names: Collection[str]) -> Iterator[str]:
+    """Those of the named forms that the node has."""
     for name, form in _forms_by_op(node.op):
         with suppress(Refusal):  # its arguments are not known
-            if form.holds(node):
+            if name in names and form.holds(node):
                 yield name
 
 

@@ -14,7 +14,7 @@ RANK = "rank"
 
 def unwanted(node: Node, names: Collection[str]) -> list[str]:
     """Those of these ops and forms that the node is."""
-    return [name for name in (node.op, *forms_of(node)) if name in names] if names else []
+    return [node.op] * (node.op in names) + list(forms_of(node, names))
 
 
 def described(name: str) -> str:

@@ -8,7 +8,7 @@ import pytest
 
 from examples.conv_pool import build
 from optimizer import UsageError, optimize
-from optimizer.io import write
+from optimizer.io import layout
 from optimizer.testing import assert_equivalent, parse
 from tests.optimizer.io.stored import contents, store, which
 from tests.optimizer.io.stored import write as write_result
@@ -28,7 +28,7 @@ def test_external_data_stays_external_and_equal():
 
 
 def test_a_model_past_the_protobuf_limit_gets_a_data_file(monkeypatch):
-    monkeypatch.setattr(write, "MAX_PROTOBUF_BYTES", 100_000)
+    monkeypatch.setattr(layout, "MAX_PROTOBUF_BYTES", 100_000)
     optimize(build(), output="out.onnx")
     assert os.path.getsize("out.onnx") < 10_000
     assert_equivalent(build(), onnx.load("out.onnx"))
