@@ -84,4 +84,5 @@ class Target(NamedTuple):
     @property
     def restricts_ops(self) -> bool:
         limits = self.limits
-        return bool(limits.allowed_ops or limits.forbidden_ops or limits.max_rank or limits.max_opset or self.lower)
+        on_nodes = limits.allowed_ops, limits.forbidden_ops, limits.max_rank, limits.max_opset, limits.myriad_exceptions
+        return any((*on_nodes, self.lower))

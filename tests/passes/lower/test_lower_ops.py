@@ -269,6 +269,11 @@ def test_a_device_s_model_keeps_its_opset_unless_a_node_needs_an_older_one():
     assert report["after"]["opset"] == 17 and {each["op"] for each in report["violations"]} == {"GridSample"}
 
 
+def test_the_myriad_exceptions_alone_start_lowering():
+    model = graph("y = Pad(x, p)", "2,4", p=ints(0, 1, 0, 1))
+    check(model, None, ["Concat"], target=lacking(myriad_exceptions=True))
+
+
 def test_gna_lowers_from_its_own_list():
     model = graph("n = Neg(x) h = HardSwish(n) y = Div(h, k)", "1,32", k=np.float32(3))
     assert optimize(model, target="gna", strict=True).report["violations"] == []
